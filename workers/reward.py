@@ -14,7 +14,7 @@ from scaffold.core.errors import ConfigError, WorkerError, check_count
 from scaffold.core.results import Reward, Usage
 from scaffold.core.tasks import GenerationTask, RewardTask
 from scaffold.workers.function import FunctionWorker
-from scaffold.workers.loading import load
+from scaffold.workers.pretrained import load
 
 _BATCH_TOKENS = 16_384  # Padding included. One longer text still runs, alone.
 

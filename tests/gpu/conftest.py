@@ -25,7 +25,7 @@ def device(monkeypatch):
     """The GPU, or the CPU as a stand-in on which a graph's replay just does the work again."""
     import torch
 
-    from scaffold.workers.engine import gpu_graphs
+    from scaffold.workers.engine.gpu import graphs as gpu_graphs
 
     monkeypatch.setattr(gpu_graphs, "_warned", set())
     with torch.no_grad():
@@ -53,7 +53,7 @@ def _interpreter(monkeypatch):
     import triton.language as tl
     from triton.runtime import JITFunction, interpreter
 
-    from scaffold.workers.engine.gpu_kernels import attend
+    from scaffold.workers.engine.gpu.kernels import attend
 
     interpreted = functools.cache(lambda fn: interpreter.InterpretedFunction(fn).rewrite())
 

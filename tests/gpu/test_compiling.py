@@ -7,7 +7,7 @@ import torch
 
 from scaffold.workers.engine.attention import Scoring
 
-gpu_attention = pytest.importorskip("scaffold.workers.engine.gpu_attention")
+gpu_attention = pytest.importorskip("scaffold.workers.engine.gpu.attention")
 
 SHARED_MEMORY = {80: 163 * 1024, 90: 227 * 1024}  # The most for one program.
 

@@ -13,7 +13,7 @@ from scaffold.workers.engine.paged import Unsupported
 from scaffold.workers.engine.plan import make_plan
 from scaffold.workers.engine.prefix_tree import DISCARD_SLOT, PAGE, ZERO_SLOT
 
-gpu_attention = pytest.importorskip("scaffold.workers.engine.gpu_attention")
+gpu_attention = pytest.importorskip("scaffold.workers.engine.gpu.attention")
 TritonKernel = gpu_attention.TritonKernel
 
 SLOTS = 1024

@@ -14,8 +14,8 @@ from scaffold.workers.engine.prefix_tree import PAGE, ZERO_SLOT
 from scaffold.workers.engine.twin import make_twin
 from tests.models import tiny_model
 
-gpu_graphs = pytest.importorskip("scaffold.workers.engine.gpu_graphs")
-gpu = pytest.importorskip("scaffold.workers.engine.gpu_model")
+gpu_graphs = pytest.importorskip("scaffold.workers.engine.gpu.graphs")
+gpu = pytest.importorskip("scaffold.workers.engine.gpu.model")
 
 ONE_HEAD = {"num_attention_heads": 2, "num_key_value_heads": 1}  # The interpreter is slow.
 SMALL = ONE_HEAD | {"num_hidden_layers": 1}

@@ -5,19 +5,20 @@ from typing import Any, get_args
 
 from scaffold.core.errors import ConfigError, describe
 from scaffold.core.loop import logger
+from scaffold.workers.devices import is_out_of_memory
 from scaffold.workers.engine.admission import Admission
 from scaffold.workers.engine.attention import PlainKernel
 from scaffold.workers.engine.batcher import Batcher
 from scaffold.workers.engine.check import Check
 from scaffold.workers.engine.cohorts import CohortRunner, Mixing
-from scaffold.workers.engine.memory import is_out_of_memory, pool_pages
+from scaffold.workers.engine.memory import pool_pages
 from scaffold.workers.engine.options import Options
 from scaffold.workers.engine.paged import PagedModel, Unsupported
 from scaffold.workers.engine.prefix_tree import PAGE
 from scaffold.workers.engine.sequence import Runner
 from scaffold.workers.engine.tuned import tuned_model
 from scaffold.workers.engine.twin import make_twin
-from scaffold.workers.loading import Loaded
+from scaffold.workers.pretrained import Loaded
 
 _UNSTATED_CONTEXT = 1 << 20  # State-space models have none.
 

@@ -10,10 +10,10 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from scaffold.core.errors import ScaffoldError, WorkerError, describe
+from scaffold.workers.devices import is_out_of_memory
 from scaffold.workers.engine.build import Builder
 from scaffold.workers.engine.intake import Intake
 from scaffold.workers.engine.jobs import GenerationJob, Job
-from scaffold.workers.engine.memory import is_out_of_memory
 from scaffold.workers.engine.messages import (
     Cancel,
     Command,
@@ -28,7 +28,7 @@ from scaffold.workers.engine.options import Options
 from scaffold.workers.engine.sampler import Drawn, sample
 from scaffold.workers.engine.sequence import Runner
 from scaffold.workers.engine.weights import check_weights, load_weights
-from scaffold.workers.loading import Loaded, load
+from scaffold.workers.pretrained import Loaded, load
 
 
 def load_model(options: Options) -> Loaded:

@@ -17,8 +17,8 @@ from scaffold.workers.engine.prompts import Prompts, Rendered
 from scaffold.workers.engine.sampler import Penalties, Sampling
 from scaffold.workers.engine.sequence import Sequence
 from scaffold.workers.engine.spelling import Spelling
-from scaffold.workers.loading import Loaded
 from scaffold.workers.local_tools import involves_tools, prepare
+from scaffold.workers.pretrained import Loaded
 
 if TYPE_CHECKING:
     from scaffold.workers.engine.grammar import Grammars

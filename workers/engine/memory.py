@@ -1,12 +1,11 @@
-"""How large the KV pool may be, and what running out of memory looks like."""
+"""How large the KV pool may be."""
 
-import gc
 from collections import Counter
 
-import psutil
 import torch
 
 from scaffold.core.errors import ConfigError
+from scaffold.workers.devices import free_bytes
 from scaffold.workers.engine.options import Options
 from scaffold.workers.engine.paged import Layer
 from scaffold.workers.engine.prefix_tree import PAGE
@@ -21,7 +20,7 @@ def pool_pages(layers: list[Layer], options: Options, most_useful: int) -> int:
     cost: Counter[torch.device] = Counter()
     for layer in layers:
         cost[layer.device] += layer.bytes_per_token
-    fits = min(_free_bytes(device) // size for device, size in cost.items())
+    fits = min(free_bytes(device) // size for device, size in cost.items())
 
     if options.tensor_parallel > 1:  # Every rank must have the same pages.
         least = torch.tensor(fits, device=layers[0].device)
@@ -42,19 +41,3 @@ def pool_pages(layers: list[Layer], options: Options, most_useful: int) -> int:
             "will not do. Change kv_cache_tokens or memory_fraction, or use a smaller model."
         )
     return -(-tokens // PAGE)
-
-
-def is_out_of_memory(error: BaseException) -> bool:
-    """Only CUDA has an exception of its own for it."""
-    if isinstance(error, torch.OutOfMemoryError | MemoryError):
-        return True
-    signs = ("out of memory", "can't allocate memory")
-    return isinstance(error, RuntimeError) and any(sign in str(error) for sign in signs)
-
-
-def _free_bytes(device: torch.device) -> int:
-    if device.type == "cuda":
-        gc.collect()  # A closed worker may still hold its pool.
-        torch.cuda.empty_cache()
-        return int(torch.cuda.mem_get_info(device)[0])
-    return psutil.virtual_memory().available

@@ -19,6 +19,7 @@ from transformers.distributed.configuration_utils import DistributedConfig
 
 from scaffold.core.child import Channel, Child
 from scaffold.core.errors import ConfigError, WorkerError, describe
+from scaffold.workers.devices import pick_device
 from scaffold.workers.engine.batcher import Batch, Batcher
 from scaffold.workers.engine.build import Builder
 from scaffold.workers.engine.engine import Engine, load_model
@@ -26,7 +27,7 @@ from scaffold.workers.engine.messages import Update
 from scaffold.workers.engine.options import Options
 from scaffold.workers.engine.sequence import Runner
 from scaffold.workers.engine.weights import load_weights
-from scaffold.workers.loading import Loaded, from_pretrained, pick_device
+from scaffold.workers.pretrained import Loaded, from_pretrained
 
 
 def lead(options: Options, parent: Channel) -> Engine:

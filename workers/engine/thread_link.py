@@ -10,7 +10,7 @@ from scaffold.workers.engine.client import Listener
 from scaffold.workers.engine.engine import Engine
 from scaffold.workers.engine.messages import Command, Stop
 from scaffold.workers.engine.options import Options
-from scaffold.workers.loading import Loaded
+from scaffold.workers.pretrained import Loaded
 
 
 class ThreadLink:

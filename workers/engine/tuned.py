@@ -11,11 +11,11 @@ def tuned_model(model: Any) -> PagedModel | None:
     if os.environ.get("SCAFFOLD_KERNELS") == "plain":
         return None
     if model.device.type == "cpu":
-        from scaffold.workers.engine.cpu_model import cpu_model
+        from scaffold.workers.engine.cpu.model import cpu_model
 
         return cpu_model(model)
     if model.device.type == "cuda":
-        from scaffold.workers.engine.gpu_model import gpu_model
+        from scaffold.workers.engine.gpu.model import gpu_model
 
         return gpu_model(model)
     return None

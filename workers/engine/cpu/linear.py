@@ -13,7 +13,7 @@ Pack = Callable[[Tensor, Tensor | None], Linear]
 
 
 class PanelLinear:
-    """The Python side of cpu_linear.c."""
+    """The Python side of linear.c."""
 
     def __init__(self, kernels: CDLL, weight: Tensor, bias: Tensor | None) -> None:
         self._run = kernels.linear

@@ -17,8 +17,8 @@ import torch
 from scaffold.core.loop import logger
 
 _FOLDER = Path(__file__).parent
-_SOURCES = ("cpu_linear.c", "cpu_attention.c")
-_HEADER = "cpu_vectors.h"
+_SOURCES = ("linear.c", "attention.c")
+_HEADER = "vectors.h"
 _NATIVE = "-march=native" if platform.machine() == "x86_64" else "-mcpu=native"
 # At -O3 GCC rearranges the inner loops until their sums no longer fit in registers.
 _FLAGS = (_NATIVE, "-O2", "-fopenmp", "-ffp-contract=fast", "-fno-strict-aliasing", "-fPIC")

@@ -18,9 +18,9 @@ from scaffold.core.errors import describe
 from scaffold.core.loop import logger
 from scaffold.workers.engine.attention import Scoring
 from scaffold.workers.engine.batcher import Batch, Span
-from scaffold.workers.engine.gpu_attention import TableKernel, TritonKernel, pack, sections
-from scaffold.workers.engine.gpu_capture import Capture, Work, capturing
-from scaffold.workers.engine.gpu_kernels import SECTIONS
+from scaffold.workers.engine.gpu.attention import TableKernel, TritonKernel, pack, sections
+from scaffold.workers.engine.gpu.capture import Capture, Work, capturing
+from scaffold.workers.engine.gpu.kernels import SECTIONS
 from scaffold.workers.engine.paged import PagedModel, Unsupported
 from scaffold.workers.engine.plan import make_plan
 from scaffold.workers.engine.prefix_tree import DISCARD_SLOT, PAGE

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 from triton import cdiv, next_power_of_2
 
-from scaffold.workers.engine import gpu_kernels
 from scaffold.workers.engine.attention import Scoring
+from scaffold.workers.engine.gpu import kernels
 from scaffold.workers.engine.paged import Unsupported
 from scaffold.workers.engine.plan import Ints, Plan, Tile
 
@@ -21,7 +21,7 @@ _NO_WINDOW = 2**31 - 1
 
 
 def sections(plan: Plan) -> list[Ints]:
-    return [getattr(plan, name).ravel() for name in gpu_kernels.SECTIONS]
+    return [getattr(plan, name).ravel() for name in kernels.SECTIONS]
 
 
 def pack(arrays: Sequence[Ints], device: torch.device) -> Tensor:
@@ -66,9 +66,9 @@ class TableKernel:
         values = {"VALUE": value_size, "VALUE_PAD": value_pad}
         shape = {"KEY_HEADS": key_heads, "KEY": key_size, "KEY_PAD": key_pad, **values}
         with torch.cuda.device_of(query):  # Triton launches on the current device.
-            gpu_kernels.store[rows, key_heads](*plan, key, value, pool, **shape, num_warps=1)
+            kernels.store[rows, key_heads](*plan, key, value, pool, **shape, num_warps=1)
             for above, height in ((_SHORT, _tallest(group)), (0, _SHORT)):
-                gpu_kernels.attend[min(self.blocks, cdiv(_PROGRAMS, key_heads)), key_heads](
+                kernels.attend[min(self.blocks, cdiv(_PROGRAMS, key_heads)), key_heads](
                     *plan,
                     query,
                     pool,
@@ -83,7 +83,7 @@ class TableKernel:
                     **shape,
                     **_tuning(height, key_pad + value_pad, pool.dtype),
                 )
-            gpu_kernels.merge[rows, cdiv(heads, _MERGED_HEADS)](
+            kernels.merge[rows, cdiv(heads, _MERGED_HEADS)](
                 *plan, partials, lses, sinks, output, HEADS=heads, STEP=_MERGED_HEADS, **values
             )
         return output

@@ -11,15 +11,7 @@ import torch
 from transformers import AutoTokenizer
 
 from scaffold.core.errors import ConfigError, WorkerError, describe
-
-_DTYPES = {
-    "float32": torch.float32,
-    "fp32": torch.float32,
-    "bfloat16": torch.bfloat16,
-    "bf16": torch.bfloat16,
-    "float16": torch.float16,
-    "fp16": torch.float16,
-}
+from scaffold.workers.devices import pick_device, pick_dtype
 
 
 @dataclass(frozen=True)
@@ -87,40 +79,6 @@ def load(
         options = {"trust_remote_code": trust_remote_code}
         tokenizer = from_pretrained(AutoTokenizer, os.path.expanduser(tokenizer), options)
     return Loaded(model, tokenizer, name or type(model).__name__)
-
-
-def pick_device(device: Any = None) -> torch.device:
-    usable = {"cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available()}
-    if device in (None, "auto"):
-        return torch.device(next((kind for kind in usable if usable[kind]), "cpu"))
-    try:
-        chosen = torch.device(device)
-    except (RuntimeError, TypeError):
-        raise ConfigError(f"{device!r} is no device. Use 'cpu', 'cuda', 'cuda:1', 'mps'.") from None
-    if not usable.get(chosen.type, True):
-        raise ConfigError(f"torch finds no {chosen.type} device on this machine.")
-    return chosen
-
-
-def pick_dtype(dtype: Any, device: torch.device) -> torch.dtype:
-    """By default bf16 where the hardware has it. A CPU that emulates it is up to 100x slower."""
-    if dtype in _DTYPES.values():
-        return dtype  # type: ignore[no-any-return]
-    if dtype not in (None, "auto"):
-        if dtype not in _DTYPES:
-            raise ConfigError(f"dtype must be float32, bfloat16 or float16, not {dtype!r}.")
-        return _DTYPES[dtype]
-    if device.type == "cpu":
-        return torch.bfloat16 if _cpu_has_bf16() else torch.float32
-    if device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 0):
-        return torch.bfloat16
-    return torch.float16
-
-
-def _cpu_has_bf16() -> bool:
-    # oneDNN also claims bf16 on AVX-512 processors where it only emulates it.
-    check = getattr(torch.cpu, "_is_avx512_bf16_supported", None)
-    return check is not None and bool(check())
 
 
 def _check_as_loaded(model: Any, device: Any, dtype: Any, model_kwargs: object) -> None:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from scaffold.workers.engine.attention import Scoring
-from scaffold.workers.engine.cpu_linears import Linear, Pack
+from scaffold.workers.engine.cpu.linear import Linear, Pack
 from scaffold.workers.engine.paged import Attend
 
 LAYERS = {"LlamaDecoderLayer", "MistralDecoderLayer", "Qwen2DecoderLayer", "Qwen3DecoderLayer"}

@@ -1,4 +1,4 @@
-"""The tuned attention kernel for CPUs: the Python side of cpu_attention.c."""
+"""The tuned attention kernel for CPUs: the Python side of attention.c."""
 
 import ctypes
 from ctypes import c_float, c_long, c_void_p
@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from scaffold.workers.engine.attention import Scoring
-from scaffold.workers.engine.cpu_library import library
+from scaffold.workers.engine.cpu.library import library
 from scaffold.workers.engine.plan import Plan, Tile
 
 _TABLES = ("positions", "writes", "rows", "keys", "parts", "bounds", "blocks")

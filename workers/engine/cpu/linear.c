@@ -7,7 +7,7 @@
 
 #include <math.h>
 
-#include "cpu_vectors.h"
+#include "vectors.h"
 
 #define WIDTH 2
 #define COLUMNS (WIDTH * LANES)

@@ -7,9 +7,9 @@ from torch import Tensor
 
 from scaffold.core.loop import logger
 from scaffold.workers.engine.attention import Scoring
-from scaffold.workers.engine.gpu_attention import TritonKernel
-from scaffold.workers.engine.gpu_capture import HostReads
-from scaffold.workers.engine.gpu_graphs import GraphedModel
+from scaffold.workers.engine.gpu.attention import TritonKernel
+from scaffold.workers.engine.gpu.capture import HostReads
+from scaffold.workers.engine.gpu.graphs import GraphedModel
 from scaffold.workers.engine.paged import PagedModel
 from scaffold.workers.engine.twin import make_twin
 

@@ -4,15 +4,15 @@ from ctypes import CDLL
 from functools import partial
 from typing import Any
 
-import psutil
 import torch
 from transformers.pytorch_utils import Conv1D
 
+from scaffold.workers.devices import free_bytes
 from scaffold.workers.engine.attention import PlainKernel
-from scaffold.workers.engine.cpu_kernel import CpuKernel
-from scaffold.workers.engine.cpu_layer import LAYERS, FusedLayer
-from scaffold.workers.engine.cpu_library import library
-from scaffold.workers.engine.cpu_linears import OneDnnLinear, Pack, PackedLinear, PanelLinear
+from scaffold.workers.engine.cpu.attention import CpuKernel
+from scaffold.workers.engine.cpu.layer import LAYERS, FusedLayer
+from scaffold.workers.engine.cpu.library import library
+from scaffold.workers.engine.cpu.linear import OneDnnLinear, Pack, PackedLinear, PanelLinear
 from scaffold.workers.engine.paged import PagedModel
 from scaffold.workers.engine.twin import make_twin
 
@@ -25,7 +25,7 @@ def cpu_model(model: Any) -> PagedModel | None:
     # Packed weights are a second copy.
     size = sum(weight.numel() * weight.element_size() for weight in model.parameters())
     pack = _packer(model.dtype, kernels)
-    if pack is not None and size < psutil.virtual_memory().available / 2:
+    if pack is not None and size < free_bytes(model.device) / 2:
         _swap(twin, model.dtype, kernels, pack)
     return PagedModel(twin, PlainKernel if kernels is None else CpuKernel)
 

@@ -6,7 +6,7 @@
 
 #include <math.h>
 
-#include "cpu_vectors.h"
+#include "vectors.h"
 
 #define DEPTH 3               // Vectors of queries at a time.
 #define SUMS (REGISTERS / 4)  // Results in registers for each of them.

@@ -1,12 +1,16 @@
 """Where a local model runs, in which dtype, and how much memory it has there."""
 
 import gc
+import sys
+from pathlib import Path
 from typing import Any
 
 import psutil
 import torch
 
 from scaffold.core.errors import ConfigError
+
+_CGROUP = Path("/sys/fs/cgroup")
 
 _DTYPES = {
     "float32": torch.float32,
@@ -28,6 +32,8 @@ def pick_device(device: Any = None) -> torch.device:
         raise ConfigError(f"{device!r} is no device. Use 'cpu', 'cuda', 'cuda:1', 'mps'.") from None
     if not usable.get(chosen.type, True):
         raise ConfigError(f"torch finds no {chosen.type} device on this machine.")
+    if chosen.type == "cuda" and (chosen.index or 0) >= (count := torch.cuda.device_count()):
+        raise ConfigError(f"There is no {chosen}: torch finds {count}, counted from cuda:0.")
     return chosen
 
 
@@ -65,4 +71,13 @@ def free_bytes(device: torch.device) -> int:
         gc.collect()  # A closed worker may still hold its pool.
         torch.cuda.empty_cache()
         return int(torch.cuda.mem_get_info(device)[0])
-    return psutil.virtual_memory().available
+    return min(psutil.virtual_memory().available, _container_room())
+
+
+def _container_room() -> int:
+    """psutil sees the whole host, and a container that goes past its own limit is killed."""
+    try:
+        used = dict(map(str.split, (_CGROUP / "memory.stat").read_text().splitlines()))["anon"]
+        return max(0, int((_CGROUP / "memory.max").read_text()) - int(used))
+    except (OSError, KeyError, ValueError):  # No cgroup v2, or the limit is "max".
+        return sys.maxsize

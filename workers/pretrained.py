@@ -13,6 +13,10 @@ from transformers import AutoTokenizer
 from scaffold.core.errors import ConfigError, WorkerError, describe
 from scaffold.workers.devices import pick_device, pick_dtype
 
+# The options of `from_pretrained` that say how to reach any repository, and where to look in one.
+_ACCESS = ("token", "cache_dir", "local_files_only", "proxies", "trust_remote_code")
+_PLACE = ("revision", "subfolder", "gguf_file")
+
 
 @dataclass(frozen=True)
 class Loaded:
@@ -54,7 +58,7 @@ def load(
     model_kwargs: Mapping[str, Any] | None = None,
 ) -> Loaded:
     """`model` is a hub name, a folder or a loaded model. A loaded one is never changed."""
-    source = {"revision": revision, "trust_remote_code": trust_remote_code}
+    options = {"revision": revision, "trust_remote_code": trust_remote_code, **(model_kwargs or {})}
     if isinstance(model, torch.nn.Module) and hasattr(model, "config"):
         _check_as_loaded(model, device, dtype, model_kwargs)
         name = getattr(model.config, "name_or_path", "")
@@ -62,9 +66,11 @@ def load(
             raise ConfigError("This model does not name its tokenizer. Pass tokenizer=.")
     elif isinstance(model, str | os.PathLike):
         name = os.path.expanduser(model)
-        options = {**source, **(model_kwargs or {})}
         place = pick_device(device)
-        options.setdefault("dtype", pick_dtype(dtype, place))
+        stated = options.pop("torch_dtype", None) or options.get("dtype")  # Its older name.
+        if stated is not None and dtype is not None:
+            raise ConfigError("The dtype is given twice: as an argument and in model_kwargs.")
+        options["dtype"] = stated or pick_dtype(dtype, place)
         model = from_pretrained(auto_class, name, options)
         if not options.keys() & {"device_map", "distributed_config"}:
             model.to(place)
@@ -74,15 +80,21 @@ def load(
         )
 
     if tokenizer is None:
-        tokenizer = from_pretrained(AutoTokenizer, name, source)
+        tokenizer = from_pretrained(AutoTokenizer, name, whereabouts(options))
     elif isinstance(tokenizer, str | os.PathLike):
-        options = {"trust_remote_code": trust_remote_code}
-        tokenizer = from_pretrained(AutoTokenizer, os.path.expanduser(tokenizer), options)
+        access = {key: options[key] for key in _ACCESS if key in options}
+        tokenizer = from_pretrained(AutoTokenizer, os.path.expanduser(tokenizer), access)
     return Loaded(model, tokenizer, name or type(model).__name__)
 
 
+def whereabouts(options: Mapping[str, Any]) -> dict[str, Any]:
+    """Those of a model's options that its tokenizer and its config need too."""
+    return {key: options[key] for key in (*_ACCESS, *_PLACE) if key in options}
+
+
 def _check_as_loaded(model: Any, device: Any, dtype: Any, model_kwargs: object) -> None:
-    moved = device not in (None, "auto") and pick_device(device).type != model.device.type
+    place = model.device if device in (None, "auto") else pick_device(device)
+    moved = place.type != model.device.type or place.index not in (None, model.device.index or 0)
     cast = dtype not in (None, "auto") and pick_dtype(dtype, model.device) != model.dtype
     if moved or cast or model_kwargs:
         raise ConfigError(

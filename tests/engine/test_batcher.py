@@ -41,7 +41,7 @@ class Model:
 
 
 def make(pages=64, batching="continuous", size=8, chunk=512, window=0):
-    return Batcher(Model(window), pages, Admission(batching, size), chunk)
+    return Batcher(Model(window), pages, Admission(batching, size, chunk))
 
 
 def add(batcher, tokens):
@@ -162,3 +162,32 @@ def test_a_sequence_that_fills_the_pool_runs_though_others_cut_its_path_into_pie
     sequence = add(batcher, text)
     finish(batcher, {sequence: 1})
     assert sequence.answered == 1
+
+
+def steps_under_load(count, fails):
+    """Rows in each of `count` steps of an engine that never idles. Failed steps give None."""
+    batcher, sizes = make(pages=10_000, size=8), []
+    batcher.forward = lambda batch: len(batch.tokens)
+    for index in range(count):
+        while sum(batcher.load()[:2]) < 16:
+            add(batcher, [len(batcher.admission.waiting), index])
+        _, reads = batcher.step()
+        if fails(index, len(reads)):
+            assert batcher.recover(out_of_memory=True) == []
+            sizes.append(None)
+            continue
+        sizes.append(len(reads))
+        for sequence, _ in reads:
+            batcher.remove(sequence)
+    return sizes
+
+
+def test_a_busy_engine_gets_its_batch_back_once_memory_is_back():
+    sizes = steps_under_load(1000, lambda index, rows: index in (5, 7))
+    assert (sizes[0], sizes[20], sizes[-1]) == (8, 2, 8)
+
+
+def test_a_batch_that_never_fits_is_tried_ever_more_rarely():
+    sizes = steps_under_load(5000, lambda index, rows: rows > 4)
+    assert set(sizes) == {None, 4}
+    assert sizes[:2500].count(None) > sizes[2500:].count(None) == 1

@@ -85,7 +85,7 @@ def test_attention(dtype, heads, key_heads, size, value_size, window, softcap, s
         )
         torch.testing.assert_close(tuned, plain, **TOLERANCES[dtype])
 
-    batcher, rng = Batcher(forward, 64, Admission("continuous", 32), chunk=50), random.Random(0)
+    batcher, rng = Batcher(forward, 64, Admission("continuous", 32, 50)), random.Random(0)
     for ids in branching_prompts() * 4:
         batcher.add(Sequence(0, list(ids), len(ids)))
     for _ in range(8):

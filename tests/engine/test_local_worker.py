@@ -7,6 +7,8 @@ import random
 import subprocess
 import sys
 import threading
+import traceback
+import weakref
 
 import pytest
 import torch
@@ -332,3 +334,18 @@ next(iter(handles[0]))
         [sys.executable, "-c", script], capture_output=True, text=True, timeout=120
     )
     assert (ended.returncode, "Traceback" in ended.stderr) == (0, False), ended.stderr
+
+
+def test_a_failure_that_is_kept_does_not_keep_the_model(monkeypatch):
+    model = tiny_model()
+    weight = weakref.ref(model.lm_head.weight)
+    with tiny_worker(model) as worker:
+        failures = run_all(worker, [greedy_task([9999], 1)])
+        with monkeypatch.context() as patch:
+            patch.setattr("scaffold.workers.engine.engine.sample", lambda *_: 1 / 0)
+            failures += run_all(worker, [greedy_task([1], 1)])
+    del model
+    gc.collect()
+    assert [type(each) for each in failures] == [ConfigError, WorkerError]
+    assert "in _step" in "".join(traceback.format_exception(failures[1]))
+    assert weight() is None

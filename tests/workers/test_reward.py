@@ -1,4 +1,6 @@
+import gc
 import threading
+import weakref
 
 import pytest
 import torch
@@ -152,14 +154,25 @@ def test_cancelled_tasks_never_reach_the_model():
     assert len(passes) == 2
 
 
-def test_a_batch_that_runs_out_of_memory_is_halved():
+def test_shutdown_frees_the_model():
+    model = headed(AutoModelForSequenceClassification, num_labels=1)
+    weight = weakref.ref(model.score.weight)
+    with tiny_worker(model) as worker:
+        score(worker, tasks())
+    del model
+    gc.collect()
+    assert weight() is None
+
+
+@pytest.mark.parametrize("error", [torch.OutOfMemoryError(), RuntimeError("can't allocate memory")])
+def test_a_batch_that_runs_out_of_memory_is_halved(error):
     model = headed(AutoModelForSequenceClassification, num_labels=1)
     worker = tiny_worker(model)
     expected = score(worker, tasks())
 
     def small_device(module, args, kwargs):
         if kwargs["input_ids"].numel() > 70:
-            raise torch.OutOfMemoryError
+            raise error
 
     model.register_forward_pre_hook(small_device, with_kwargs=True)
     first, long, last = score(worker, tasks())

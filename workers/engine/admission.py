@@ -1,4 +1,9 @@
-"""Who waits and who may start. The batching modes differ in nothing else."""
+"""Who waits, who may start, and how much a step may hold. Batching modes differ in nothing else.
+
+When memory runs out, the limits are halved. They come back when the engine is idle, and also after
+a calm spell, since a long run is never idle. That spell doubles each time, so a batch that never
+fits costs ever less.
+"""
 
 from collections import OrderedDict
 from collections.abc import Iterable
@@ -8,13 +13,17 @@ from scaffold.workers.engine.sequence import Sequence
 
 Batching = Literal["continuous", "static", "none"]
 
+_CALM_STEPS = 256
+
 
 class Admission:
-    def __init__(self, batching: Batching, max_batch_size: int) -> None:
+    def __init__(self, batching: Batching, max_batch_size: int, max_chunk: int = 512) -> None:
         self.waiting: OrderedDict[Sequence, None] = OrderedDict()
-        self.limit = self.max_batch_size = 1 if batching == "none" else max_batch_size
+        self._most = (1 if batching == "none" else max_batch_size, max_chunk)
+        self.limit, self.chunk = self._most  # Sequences that run, and prefilled tokens a step.
         self._static = batching == "static"
         self._seats = 0
+        self._calm, self._patience = 0, _CALM_STEPS
 
     def add(self, sequence: Sequence) -> None:
         self.waiting[sequence] = None
@@ -36,8 +45,18 @@ class Admission:
         del self.waiting[sequence]
         self._seats -= 1
 
-    def shrink(self, running: int) -> None:
-        self.limit = max(1, running // 2)
+    def halve_batch(self, running: int) -> None:
+        self.limit, self._calm = max(1, running // 2), 0
+
+    def halve_chunk(self, rows: int) -> None:
+        self.chunk, self._calm = max(1, min(self.chunk, rows) // 2), 0
+
+    def count_step(self) -> None:
+        self._calm += 1
+        if self._calm >= self._patience:
+            shrunk = (self.limit, self.chunk) != self._most
+            self._calm, self._patience = 0, 2 * self._patience if shrunk else _CALM_STEPS
+            self.relax()
 
     def relax(self) -> None:
-        self.limit = self.max_batch_size
+        self.limit, self.chunk = self._most

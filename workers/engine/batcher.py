@@ -40,15 +40,13 @@ class Batcher:
     """The fast `Runner`. `forward` returns the logits of a batch's outputs."""
 
     def __init__(
-        self, forward: "Callable[[Batch], Tensor]", pages: int, admission: Admission, chunk: int
+        self, forward: "Callable[[Batch], Tensor]", pages: int, admission: Admission
     ) -> None:
         self.forward = forward
         self.tree = PrefixTree(pages)
         self.admission = admission
         self.running: dict[Sequence, Cursor] = {}  # Oldest first.
         self.computed_prompt_tokens = 0
-        self.preemptions = 0
-        self._chunk = self._max_chunk = chunk
         self._begin()
 
     def add(self, sequence: Sequence) -> None:
@@ -61,14 +59,13 @@ class Batcher:
             del self.admission.waiting[sequence]
         if not self.running and not self.admission.waiting:  # Memory may be back next time.
             self.admission.relax()
-            self._chunk = self._max_chunk
 
     def step(self) -> "tuple[Tensor, list[Read]]":
+        self.admission.count_step()
         self._begin()
-        preemptions = self.preemptions
         for sequence in list(self.running):
             self._place(sequence)
-        while self._prefill_left > 0 and self.preemptions == preemptions and self._admit():
+        while self._prefill_left > 0 and not self._preempted and self._admit():
             pass
         return self.forward(self._batch), self._reads
 
@@ -82,9 +79,9 @@ class Batcher:
             return sequences
         self.admission.put_back(reversed(sequences))
         if rows > 2 * len(sequences) or len(sequences) == 1:
-            self._chunk = max(1, min(self._chunk, rows) // 2)
+            self.admission.halve_chunk(rows)
         else:
-            self.admission.shrink(len(sequences))
+            self.admission.halve_batch(len(sequences))
         return []
 
     def load(self) -> tuple[int, int, int]:
@@ -93,7 +90,8 @@ class Batcher:
     def _begin(self) -> None:
         self._batch = Batch()
         self._reads: list[Read] = []
-        self._prefill_left = self._chunk
+        self._prefill_left = self.admission.chunk
+        self._preempted = False
         self._row_of_slot: dict[int, int] = {}
         self._output_of_row: dict[int, int] = {}
 
@@ -119,7 +117,7 @@ class Batcher:
 
     def _make_room(self) -> None:
         """Preempt the newest sequence, which has no rows in this step yet."""
-        self.preemptions += 1
+        self._preempted = True
         sequence, cursor = self.running.popitem()
         self.tree.release(cursor)
         if self.running:

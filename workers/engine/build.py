@@ -1,5 +1,6 @@
 """Picks the fastest way to run a model that passes the start-up check."""
 
+import os
 import threading
 from typing import Any, get_args
 
@@ -34,6 +35,7 @@ class Builder:
         self._config = loaded.model.config.get_text_config()
         self._kinds = set(getattr(self._config, "layer_types", None) or ())
         self._on_gpu = loaded.model.device.type == "cuda"
+        self._plain = _wants_plain_kernels()
         self._warned: set[str] = set()
         self.pages: int | None = None
         stated = (getattr(self._config, n, 0) for n in ("max_position_embeddings", "max_seq_len"))
@@ -45,7 +47,7 @@ class Builder:
         check = Check(self._loaded.model, self.context)
         self.vocabulary = check.vocabulary
         batch_size = self._options.max_batch_size or (256 if self._on_gpu else 64)
-        admission = Admission(self._options.batching, batch_size)
+        admission = Admission(self._options.batching, batch_size, 2048 if self._on_gpu else 512)
         try:
             model = self._paged_model(check)
         except Exception as error:
@@ -63,7 +65,7 @@ class Builder:
                 self.pages = pool_pages(model.layers, self._options, batch_size * self.context)
             model.allocate(self.pages)
         self.capacity = min(self.context, self.pages * PAGE)
-        return Batcher(model, self.pages, admission, chunk=2048 if self._on_gpu else 512)
+        return Batcher(model, self.pages, admission)
 
     def _paged_model(self, check: Check) -> PagedModel:
         kinds = self._kinds
@@ -89,7 +91,7 @@ class Builder:
     def _try_tuned(self, check: Check) -> tuple[PagedModel | None, str | None]:
         """The tuned model if there is one and it passes, and else why it failed."""
         try:
-            model = tuned_model(self._loaded.model)
+            model = None if self._plain else tuned_model(self._loaded.model)
             if model is not None:
                 check.paged(model)
         except Exception as error:
@@ -123,6 +125,13 @@ class Builder:
         if message not in self._warned:
             self._warned.add(message)
             logger.warning("%s", message)
+
+
+def _wants_plain_kernels() -> bool:
+    setting = os.environ.get("SCAFFOLD_KERNELS", "")
+    if setting not in ("", "plain"):
+        raise ConfigError(f"SCAFFOLD_KERNELS must be 'plain' or unset, not {setting!r}.")
+    return bool(setting)
 
 
 def _why(error: Exception) -> str:

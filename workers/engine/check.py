@@ -42,7 +42,7 @@ class Check:
 
     def paged(self, model: PagedModel) -> None:
         model.allocate(_PAGES)
-        self.run(Batcher(model, _PAGES, Admission("continuous", 8), chunk=64))
+        self.run(Batcher(model, _PAGES, Admission("continuous", 8, max_chunk=64)))
 
     def run(self, runner: Runner) -> None:
         """Raise `Unsupported` unless the runner gives the expected logits."""

@@ -57,6 +57,7 @@ class CohortRunner:
             self._admission.relax()
 
     def step(self) -> tuple[Tensor, list[Read]]:
+        self._admission.count_step()
         self._admit()
         logits: list[Tensor] = []
         reads: list[Read] = []
@@ -78,7 +79,7 @@ class CohortRunner:
         if not out_of_memory or len(sequences) == 1:
             return sequences
         self._admission.put_back(reversed(sequences))
-        self._admission.shrink(len(sequences))
+        self._admission.halve_batch(len(sequences))
         return []
 
     def load(self) -> tuple[int, int, int]:

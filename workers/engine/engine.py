@@ -1,5 +1,6 @@
 """The engine's loop: take commands, run a step, sample, report. It sleeps when it has no work."""
 
+import traceback
 from collections import deque
 from collections.abc import Callable
 from itertools import groupby
@@ -140,8 +141,18 @@ class Engine:
             self.runner.remove(self._jobs.pop(id).sequence)
 
     def _fail(self, id: int, cause: Exception) -> None:
+        _drop_frames(cause)
         error = cause
         if not isinstance(cause, ScaffoldError):
             error = WorkerError(f"The engine failed: {describe(cause)}")
             error.__cause__ = cause
         self._events.append(Event(id, outcome=error))
+
+
+def _drop_frames(error: BaseException | None) -> None:
+    """Or a user who keeps a failed result would keep the step's tensors, and the weights."""
+    while error is not None and error.__traceback__ is not None:
+        if not isinstance(error, ScaffoldError):
+            error.add_note("".join(traceback.format_tb(error.__traceback__)).rstrip())
+        error.__traceback__ = None
+        error = error.__cause__ or error.__context__

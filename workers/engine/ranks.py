@@ -27,7 +27,7 @@ from scaffold.workers.engine.messages import Update
 from scaffold.workers.engine.options import Options
 from scaffold.workers.engine.sequence import Runner
 from scaffold.workers.engine.weights import load_weights
-from scaffold.workers.pretrained import Loaded, from_pretrained
+from scaffold.workers.pretrained import Loaded, from_pretrained, whereabouts
 
 
 def lead(options: Options, parent: Channel) -> Engine:
@@ -90,7 +90,7 @@ def _check_split(options: Options) -> None:
     kind = pick_device(loading["device"]).type
     if kind not in ("cpu", "cuda") or (kind == "cuda" and torch.cuda.device_count() < ranks):
         raise ConfigError(f"tensor_parallel={ranks} needs {ranks} CUDA devices, or device='cpu'.")
-    source = {name: loading[name] for name in ("revision", "trust_remote_code")}
+    source = whereabouts({**loading, **(loading["model_kwargs"] or {})})
     name = os.path.expanduser(options.model)
     config = from_pretrained(AutoConfig, name, source).get_text_config()
     if not getattr(config, "base_model_tp_plan", None):

@@ -1,6 +1,5 @@
 """The tuned form of a model on each kind of device. The start-up check decides if it is used."""
 
-import os
 from typing import Any
 
 from scaffold.workers.engine.paged import PagedModel
@@ -8,8 +7,6 @@ from scaffold.workers.engine.paged import PagedModel
 
 def tuned_model(model: Any) -> PagedModel | None:
     """None where the plain path is all there is."""
-    if os.environ.get("SCAFFOLD_KERNELS") == "plain":
-        return None
     if model.device.type == "cpu":
         from scaffold.workers.engine.cpu.model import cpu_model
 

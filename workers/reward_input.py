@@ -1,0 +1,112 @@
+"""From a `RewardTask` to a reward model's tokens, and the places at which its steps are scored."""
+
+import copy
+from dataclasses import dataclass
+from itertools import accumulate
+from typing import Any, Literal
+
+from scaffold.core.errors import ConfigError
+from scaffold.core.tasks import GenerationTask, RewardTask
+
+Side = Literal["left", "right"]
+
+
+@dataclass(frozen=True)
+class Text:
+    inputs: dict[str, list[int]]
+    step_ends: list[int]
+
+    def __len__(self) -> int:
+        return len(self.inputs["input_ids"])
+
+
+class Encoder:
+    def __init__(
+        self,
+        tokenizer: Any,
+        separator: str | None,
+        template: str | None,
+        max_length: int,
+        truncate: Side | None,
+    ) -> None:
+        self._tokenizer = copy.deepcopy(tokenizer)  # Cutting changes a tokenizer's state.
+        self._tokenizer.truncation_side = truncate or "right"
+        self._separator = separator
+        self._template = template
+        self._max_length = max_length
+        self._truncate = truncate
+
+    def encode(self, task: Any) -> Text:
+        """Its errors are the task's own, so a pool does not take them for a broken replica."""
+        if not isinstance(task, RewardTask):
+            raise ConfigError(f"LocalRewardWorker runs RewardTask only, not {type(task).__name__}.")
+        response, ends = task.response, list[int]()
+        if self._separator:
+            response, ends = _mark_steps(task, self._separator)
+        parts, templated = self._render(task, response)
+        encoding = self._tokenizer(
+            *parts,
+            add_special_tokens=not templated,
+            return_attention_mask=True,
+            truncation=bool(self._truncate),
+            max_length=self._max_length if self._truncate else None,
+            verbose=False,
+        )
+        if not 0 < (length := len(encoding["input_ids"])) <= self._max_length:
+            raise ConfigError(
+                f"The prompt and response have {length} tokens, and the reward model takes 1 to "
+                f"{self._max_length}. To cut long ones, pass truncate='left' or 'right'."
+            )
+        if ends:
+            if (start := parts[0].rfind(response[: ends[-1] + 1])) < 0:
+                raise ConfigError("The chat template alters the steps. Pass a template instead.")
+            places = (encoding.char_to_token(start + end) for end in ends)
+            if not (ends := [place for place in places if place is not None]):
+                raise ConfigError("No step_separator is left among the reward model's tokens.")
+        return Text(dict(encoding), ends)
+
+    def _render(self, task: RewardTask, response: str) -> tuple[list[str], bool]:
+        """One text or a pair, and whether it holds its special tokens already."""
+        chat = GenerationTask(prompt=task.prompt).messages
+        if self._template is None and self._tokenizer.chat_template:
+            chat.append({"role": "assistant", "content": response})
+            return [self._tokenizer.apply_chat_template(chat, tokenize=False)], True
+        prompt = "\n".join(message.get("content") or "" for message in chat)
+        if self._template is None and self._tokenizer.sep_token and not self._separator:
+            return [prompt, response or " "], False  # An empty one would not count as a pair.
+        template = self._template or "{prompt}\n{response}"
+        return [template.format(prompt=prompt, response=response)], False
+
+    def token_id(self, token: str) -> int:
+        ids: list[int] = self._tokenizer.encode(token, add_special_tokens=False)
+        if len(ids) != 1:
+            raise ConfigError(f"The verdict {token!r} is {len(ids)} tokens, and must be one.")
+        return ids[0]
+
+
+def check_format(separator: Any, verdicts: Any, template: Any, truncate: Any) -> None:
+    if separator is not None and not (isinstance(separator, str) and separator):
+        raise ConfigError(f"step_separator must be text that is not empty, not {separator!r}.")
+    if verdicts is not None and not (separator and len(verdicts) == 2):
+        raise ConfigError("verdict_tokens is a pair such as ('+', '-'), and needs step_separator.")
+    if truncate not in (None, "left", "right"):
+        raise ConfigError(f"truncate must be 'left', 'right' or None, not {truncate!r}.")
+    try:
+        fits = template is None or "\0" in template.format(prompt="", response="\0")
+    except (AttributeError, LookupError, ValueError):
+        fits = False
+    if not fits:
+        raise ConfigError(
+            "template must hold {response}, and may hold {prompt}. Double other braces."
+        )
+
+
+def _mark_steps(task: RewardTask, separator: str) -> tuple[str, list[int]]:
+    """The steps with their separators, and the character at which each is scored.
+
+    Going by place, a step that quotes the separator still gets one score.
+    """
+    steps = task.steps or [step for step in task.response.split("\n\n") if step.strip()] or [""]
+    trailing = len(separator) - len(separator.rstrip() or separator)
+    ends = accumulate(len(step) + len(separator) for step in steps)
+    return separator.join([*steps, ""]), [end - trailing - 1 for end in ends]

@@ -15,7 +15,8 @@ _SAMPLING = {
     "repetition_penalty", "stop", "ignore_eos", "max_tokens",
 }  # fmt: skip
 _BOOKKEEPING = {
-    "user", "metadata", "store", "service_tier", "safety_identifier", "prompt_cache_key",
+    "user", "metadata", "store", "service_tier", "safety_identifier", "prediction",
+    "prompt_cache_key", "prompt_cache_options", "prompt_cache_retention",
 }  # fmt: skip
 # Not supported, but some clients always send them with the value that does nothing.
 _IDLE: dict[str, object] = {
@@ -170,9 +171,8 @@ class ChatBody(Body):
             raise ValueError("top_logprobs needs logprobs to be true")
         if self.add_generation_prompt == self.continue_final_message:
             raise ValueError("add_generation_prompt must be the opposite of continue_final_message")
-        if self.continue_final_message and [t.role for t in self.messages[1:][-1:]] != [
-            "assistant"
-        ]:
+        ends_in_answer = len(self.messages) > 1 and self.messages[-1].role == "assistant"
+        if self.continue_final_message and not ends_in_answer:
             raise ValueError("continue_final_message needs a prompt and then an assistant message")
         return self
 

@@ -65,7 +65,7 @@ class Service:
 
     @property
     def is_healthy(self) -> bool:
-        """An engine that has died stays dead. A remote server may come back, so it is not asked."""
+        """False when only a restart helps. That is no cure for a remote server that is down."""
         return self._engine_stats is None or bool(self._engine_stats().alive)
 
     def find(self, name: str) -> AnyController:
@@ -104,7 +104,8 @@ class Service:
             message = f"n asks for {choices} choices in all, and the limit is {limits.n}."
             raise ApiError(400, message, param="n")
         if fields.get("max_tokens", 0) > limits.tokens:
-            message = f"max_tokens is {fields['max_tokens']}, and the limit is {limits.tokens}."
+            # In OpenAI's words, by which OpenAIWorker knows to ask for less.
+            message = f"max_tokens is too large. This server allows at most {limits.tokens}."
             raise ApiError(400, message, param="max_tokens")
         if len(self._active) >= limits.requests:
             message = f"The server already has {limits.requests} requests. Try again shortly."
@@ -138,4 +139,8 @@ def _check_takes(name: str, method: AnyController, fields: Mapping[str, Any]) ->
     try:
         inspect.signature(function).bind_partial("prompt", **fields)
     except TypeError as error:
-        raise ApiError(400, f"The model {name} cannot take this request: {error}.") from None
+        message = (
+            f"The model {name} cannot take this request: {error}. Leave that field out, or give "
+            "the method a **sampling parameter and pass it on to each GenerationTask."
+        )
+        raise ApiError(400, message) from None

@@ -7,13 +7,14 @@ from itertools import pairwise
 
 import openai
 import pytest
+from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
-from scaffold import GenerationTask
+from scaffold import GenerationTask, ScaffoldingLlm
 from scaffold.controllers import MajorityVote, Sample
 from scaffold.core.text import THOUGHT_MARKS, split_thoughts
 from scaffold.server import exchange
 from scaffold.server.thoughts import ThoughtSplitter
-from scaffold.workers import LocalWorker
+from scaffold.workers import LocalWorker, OpenAIWorker
 from tests.server.harness import Parrot, eventually, serving, user
 
 
@@ -55,6 +56,25 @@ def test_the_model_name_picks_the_method(site):
     assert site.chat("It is 7", "vote").choices[0].scaffold["answer"] == "7"
 
 
+@pytest.mark.parametrize("forced", [False, True])
+def test_replies_pass_the_strict_types_that_the_client_skips(site, forced):
+    body = {"messages": user('<think>Hm.</think>{"name": "go", "arguments": {}}'), "n": 2}
+    if forced:
+        body |= {"tools": [{"function": {"name": "go"}}], "tool_choice": "required"}
+    reply = ChatCompletion.model_validate_json(site.send(body)[1], strict=True)
+    assert bool(reply.choices[1].message.tool_calls) == forced
+    text = site.send(body | {"stream": True, "stream_options": {"include_usage": True}})[1]
+    *events, done = text.strip().split("\n\n")
+    chunks = [ChatCompletionChunk.model_validate_json(event[6:], strict=True) for event in events]
+    assert (chunks[-1].usage, done) == (reply.usage, "data: [DONE]")
+
+
+def test_our_own_worker_takes_the_token_limit_as_a_cap(site):
+    worker = OpenAIWorker("sample", base_url=site.url)
+    with worker, ScaffoldingLlm(Sample(), worker, token_budget=9000) as llm:
+        assert llm.generate("hi").text == "hi"
+
+
 def test_a_client_cannot_name_a_file(site, tmp_path):
     (tmp_path / "method.py").write_text("open(__file__ + '.ran', 'w')")
     with pytest.raises(openai.NotFoundError, match="The models are sample, vote"):
@@ -65,7 +85,7 @@ def test_a_client_cannot_name_a_file(site, tmp_path):
 def test_fields_reach_the_task(site, parrot):
     parts = [{"type": "text", "text": "a"}, {"type": "text", "text": "b"}]
     chat = [{"role": "developer", "content": "Hush."}, {"role": "user", "content": parts}]
-    idle = {"user": "me", "logit_bias": {}, "top_p": None}
+    idle = {"user": "me", "logit_bias": {}, "top_p": None, "prompt_cache_retention": "24h"}
     assert (
         site.send({"messages": chat, "temperature": 0, "stop": "x", "top_k": -1, **idle})[0] == 200
     )
@@ -79,7 +99,7 @@ def test_fields_reach_the_task(site, parrot):
     [
         ({"n": 5}, "limit is 4"),
         ({"n": 0}, "n: "),
-        ({"max_tokens": 401}, "limit is 400"),
+        ({"max_tokens": 401}, "at most 400"),
         ({"max_completion_tokens": 0}, "max_tokens"),
         ({"temperature": -1}, "temperature"),
         ({"stop": [""]}, "stop"),
@@ -93,7 +113,7 @@ def test_fields_reach_the_task(site, parrot):
         ({"tools": [{"type": "web_search"}]}, "'name'"),
         ({"tool_choice": "required"}, "tool_choice"),
         ({"response_format": {"type": "json_schema"}}, "json_schema"),
-        ({"model": "shout", "temperature": 1}, "temperature"),
+        ({"model": "shout", "temperature": 1}, "'temperature'. Leave that field out, or give"),
     ],
 )
 def test_bad_fields(site, fields, named):

@@ -128,10 +128,10 @@ class Builder:
 
 
 def _wants_plain_kernels() -> bool:
-    setting = os.environ.get("SCAFFOLD_KERNELS", "")
-    if setting not in ("", "plain"):
-        raise ConfigError(f"SCAFFOLD_KERNELS must be 'plain' or unset, not {setting!r}.")
-    return bool(setting)
+    setting = os.environ.get("SCAFFOLD_KERNELS") or "tuned"
+    if setting not in ("tuned", "plain"):
+        raise ConfigError(f"SCAFFOLD_KERNELS must be 'tuned' or 'plain', not {setting!r}.")
+    return setting == "plain"
 
 
 def _why(error: Exception) -> str:

@@ -3,7 +3,7 @@
 import json
 import sys
 import time
-from typing import Annotated
+from typing import Annotated, TextIO
 
 import typer
 from rich.console import Group
@@ -11,10 +11,10 @@ from rich.live import Live
 from rich.text import Text
 
 from scaffold import ConfigError, ScaffoldingOutput, ScaffoldingResult
-from scaffold.cli.methods import build_controller, check_workers_are_used, worker_defaults
-from scaffold.cli.models import make_llm, open_workers
-from scaffold.cli.options import Journal, Json, Method, Options, Width, shared_options
-from scaffold.cli.terminal import console, note, one_line, printable
+from scaffold.cli.methods import one_method
+from scaffold.cli.models import open_llm, open_workers
+from scaffold.cli.options import Journal, Json, OneMethod, Options, Width, shared_options
+from scaffold.cli.terminal import console, note, one_line, printable, reserve_stdout
 from scaffold.core.errors import describe
 from scaffold.runs.batch import passed_over
 from scaffold.runs.rows import answer_of
@@ -27,35 +27,34 @@ _LIVE_CHARACTERS = 500
 def ask(
     options: Options,
     prompt: Annotated[str, typer.Argument(help="The prompt, or - for standard input.")] = "-",
-    method: Method = "sample",
+    method: OneMethod = "sample",
     n: Width = None,
     journal: Journal = None,
     as_json: Json = False,
 ) -> None:
     """Answer one prompt."""
-    controller = build_controller(options, method, n)
-    check_workers_are_used(options, {method: controller})
-    if prompt == "-":
-        prompt = "" if sys.stdin.isatty() else sys.stdin.read().strip()
-    if not prompt.strip():
-        raise ConfigError('Give a prompt: scaffold ask "Why is the sky blue?"')
     # Only a single sample is the answer while it is written. The others' work goes to stderr.
     streams = method == "sample" and sys.stdout.isatty() and not as_json
     shows_work = method != "sample" and sys.stderr.isatty()
 
-    with (
-        open_workers(options, worker_defaults(options, method)) as workers,
-        make_llm(options, controller, workers, journal) as llm,
-    ):
-        started = time.monotonic()
-        result = llm.generate_async(prompt, stream=streams or shows_work)
-        if streams:
-            _stream(result)
-        elif shows_work:
-            _show_work(result)
-        result.result()
-        seconds = time.monotonic() - started
+    with reserve_stdout() as stdout:
+        chosen = one_method(options, method, n)
+        prompt = _read_prompt(prompt)
+        with (
+            open_workers(options) as workers,
+            open_llm(options, chosen.controller, workers, chosen.worker_defaults, journal) as llm,
+        ):
+            started = time.monotonic()
+            result = llm.generate_async(prompt, stream=streams or shows_work)
+            if streams:
+                _stream(result, stdout)
+            elif shows_work:
+                _show_work(result)
+            result.result()
+            seconds = time.monotonic() - started
 
+    if result.output is None:
+        note(f"Warning: {method} returned None. A method must `return` its output.", "yellow")
     if (error := passed_over(result)) is not None:
         note(f"Warning: answered without a call that failed: {describe(error)}", "yellow")
     if as_json:
@@ -69,12 +68,20 @@ def ask(
         note(f"{result.output.cut_short} sample(s) ran into a token limit.", "yellow")
 
 
-def _stream(result: ScaffoldingResult) -> None:
+def _read_prompt(prompt: str) -> str:
+    if prompt == "-":
+        prompt = "" if sys.stdin.isatty() else sys.stdin.read().strip()
+    if not prompt.strip():
+        raise ConfigError('Give a prompt: scaffold ask "Why is the sky blue?"')
+    return prompt
+
+
+def _stream(result: ScaffoldingResult, stdout: TextIO) -> None:
     try:
         for chunk in result:
-            print(printable(chunk.text), end="", flush=True)
+            print(printable(chunk.text), end="", file=stdout, flush=True)
     finally:
-        print()
+        print(file=stdout, flush=True)
 
 
 def _show_work(result: ScaffoldingResult) -> None:

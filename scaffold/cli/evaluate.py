@@ -14,47 +14,31 @@ from rich.table import Table
 
 from scaffold import ConfigError, Worker
 from scaffold.cli.files import File, Reading, input_flag, print_row, process, run_settings
-from scaffold.cli.methods import (
-    build_controller,
-    check_workers_are_used,
-    may_use,
-    options_for,
-    takes_width,
-    width_of,
-    worker_defaults,
+from scaffold.cli.methods import Method, build_method, several_methods, split_commas
+from scaffold.cli.models import open_llm, open_workers
+from scaffold.cli.options import (
+    Json,
+    ManyOptions,
+    Options,
+    method_flag,
+    methods_flag,
+    shared_options,
 )
-from scaffold.cli.models import make_llm, open_workers
-from scaffold.cli.options import METHOD_NAMES, Json, Options, method_flag, shared_options
-from scaffold.cli.terminal import console, note, one_line
+from scaffold.cli.terminal import console, note, one_line, reserve_stdout
 from scaffold.runs.evaluation import GRADE_COLUMNS, AnswerKey, Grader, Line, Report
 from scaffold.runs.manifest import read_versioned, write_json
 from scaffold.runs.output import Output, check_paths
 from scaffold.runs.prompts import Prompts
 from scaffold.runs.rows import RESULT_COLUMNS, free_names
-
-
-class Entry:
-    """One method at one n. Making one builds its controller, so mistakes show at once."""
-
-    def __init__(self, name: str, method: str, n: int | None, options: Options) -> None:
-        self.name = name
-        self.method = method
-        self.options = options
-        self.controller = build_controller(options, method, n)
-        self.n = n or width_of(method, self.controller)
-        self.label = name if self.n is None else f"{name}-{self.n}"
-        self.file_name = re.sub(r"[^\w-]+", "-", self.label).strip("-") + ".jsonl"
+from scaffold.runs.writers import SUFFIXES
 
 
 @shared_options
 def evaluate(
-    options: Options,
+    options: ManyOptions,
     reading: Reading,
-    file: File,
-    method: Annotated[
-        list[str] | None,
-        method_flag(f"Any of {METHOD_NAMES}, with commas. Default: sample,vote.", "--method"),
-    ] = None,
+    file: File = Path("-"),
+    method: Annotated[list[str] | None, methods_flag("sample,vote")] = None,
     n: Annotated[list[str] | None, method_flag("Such as 4,8,16.", "-n", metavar="N,...")] = None,
     answer_column: Annotated[str | None, input_flag("The column of right answers.")] = None,
     output: Annotated[
@@ -67,27 +51,27 @@ def evaluate(
     as_json: Json = False,
 ) -> None:
     """Measure the accuracy and the cost of methods on questions with known answers."""
-    methods = _split(method) or ["sample", "vote"]
-    entries = _entries(options, methods, _widths(_split(n)))
-    with reading.open(file) as prompts:
-        key = AnswerKey(prompts, answer_column)
-        draw = None if plot is None else _plotter(plot, output)
-        if output is not None:
-            _prepare_folder(output, file, entries)
-        with open_workers(options) as workers:
-            report = Report(
-                input=prompts.name,
-                questions=len(prompts),
-                settings=run_settings(options, workers, template=reading.template),
-                results=_measure(entries, prompts, key, workers, output),
-            )
+    with reserve_stdout():
+        methods = _methods(options, split_commas(method), _widths(split_commas(n)))
+        with reading.open(file) as prompts:
+            key = AnswerKey(prompts, answer_column)
+            draw = None if plot is None else _plotter(plot, output)
+            if output is not None:
+                _prepare_folder(output, file, methods)
+            with open_workers(options) as workers:
+                report = Report(
+                    input=prompts.name,
+                    questions=len(prompts),
+                    settings=run_settings(options, workers, template=reading.template),
+                    results=_measure(methods, prompts, key, workers, output),
+                )
 
+    if output is not None:
+        write_json(output / "eval.json", report.model_dump())
     if as_json:
         print_row(report.model_dump())
     else:
         console(stderr=False).print(_table(report))
-    if output is not None:
-        write_json(output / "eval.json", report.model_dump())
     if draw is not None:
         draw(report)
     if failed := sum(line.failed for line in report.results):
@@ -97,53 +81,61 @@ def evaluate(
 
 
 def _measure(
-    entries: list[Entry],
+    methods: list[Method],
     prompts: Prompts,
     key: AnswerKey,
     workers: Mapping[str, Worker],
     folder: Path | None,
 ) -> list[Line]:
     names = free_names((*RESULT_COLUMNS, *GRADE_COLUMNS), prompts.columns)
-    outputs: dict[Entry, Output] = {}
+    outputs: dict[str, Output] = {}
     if folder is not None:  # All are checked before the first one spends anything.
-        for entry in entries:
+        for method in methods:
             # Only its own workers, so that it resumes beside a new method that brings another.
-            own = {t: w for t, w in workers.items() if may_use(t, entry.method, entry.controller)}
-            settings = run_settings(entry.options, own, method=entry.method, n=entry.n)
-            outputs[entry] = Output(folder / entry.file_name, prompts, settings, names)
+            own = {tag: worker for tag, worker in workers.items() if method.may_use(tag)}
+            settings = run_settings(method.options, own, method=method.spec, n=method.width)
+            outputs[_label(method)] = Output(folder / _file_name(method), prompts, settings, names)
     lines = []
-    for entry in entries:
-        # Anew for each, or a built-in method's judge would get what is meant for a user's method.
-        workers["generation"].defaults = worker_defaults(entry.options, entry.method)
-        out, grader, started = outputs.get(entry), Grader(key), time.monotonic()
+    for method in methods:
+        label, grader, started = _label(method), Grader(key), time.monotonic()
+        out = outputs.get(label)
+        journal = out.journal if out else None
         with (
-            make_llm(entry.options, entry.controller, workers, out.journal if out else None) as llm,
+            open_llm(
+                method.options, method.controller, workers, method.worker_defaults, journal
+            ) as llm,
             out.open() if out else nullcontext(lambda row: None) as write,
         ):
-            totals = process(llm, prompts, names, write, entry.label, grade=grader.grade)
+            totals = process(llm, prompts, names, write, label, grade=grader.grade)
         seconds = out.manifest.seconds if out else time.monotonic() - started
-        lines.append(grader.line(entry.name, entry.n, totals, seconds))
-        note(f"{entry.label}: {grader.correct:,} of {totals.rows:,} right in {seconds:,.1f} s.")
+        lines.append(grader.line(method.name, method.width, totals, seconds))
+        note(f"{label}: {grader.correct:,} of {totals.rows:,} right in {seconds:,.1f} s.")
     return lines
 
 
-def _entries(options: Options, methods: list[str], widths: list[int]) -> list[Entry]:
+def _methods(options: Options, specs: list[str], widths: list[int]) -> list[Method]:
     greedy = dataclasses.replace(options, temperature=0.0, option=None)
-    entries = [Entry("greedy", "sample", None, greedy)]
-    methods = [method for method in methods if method != "greedy"]
-    for method in methods:
-        own = options_for(method, methods, options)
-        ns = widths if widths and takes_width(method) else [None]
-        entries += [Entry(method, method, n, own) for n in ns]
-    if widths not in ([], [1]) and not any(map(takes_width, methods)):
-        raise ConfigError("None of these methods takes -n. Try --method vote,best-of-n.")
-    check_workers_are_used(options, {entry.method: entry.controller for entry in entries})
-    return entries
+    others = [spec for spec in specs or ["sample", "vote"] if spec != "greedy"]
+    methods = [build_method(greedy, "greedy", "sample", None)]
+    taken = {_file_name(methods[0]): "greedy"}
+    for method in several_methods(options, others, widths):
+        file_name = _file_name(method).casefold()
+        if method.name == "greedy" or file_name in taken:
+            raise ConfigError(
+                f"The name {method.name} is too like {taken.get(file_name, 'greedy')}. "
+                f"Give another with NAME={method.spec}."
+            )
+        taken[file_name] = method.name
+        methods.append(method)
+    return methods
 
 
-def _split(values: list[str] | None) -> list[str]:
-    parts = (part.strip() for value in values or () for part in value.split(","))
-    return list(dict.fromkeys(filter(None, parts)))
+def _label(method: Method) -> str:
+    return method.name if method.width is None else f"{method.name}-{method.width}"
+
+
+def _file_name(method: Method) -> str:
+    return re.sub(r"[^\w-]+", "-", _label(method)).strip("-") + ".jsonl"
 
 
 def _widths(texts: list[str]) -> list[int]:
@@ -152,12 +144,14 @@ def _widths(texts: list[str]) -> list[int]:
     return sorted(set(map(int, texts)))
 
 
-def _prepare_folder(folder: Path, source: Path, entries: list[Entry]) -> None:
+def _prepare_folder(folder: Path, source: Path, methods: list[Method]) -> None:
+    if not folder.is_dir() and (folder.exists() or folder.suffix.lower() in SUFFIXES):
+        raise ConfigError(f"For eval, -o is a folder, not {folder}. --json prints the report.")
     folder.mkdir(parents=True, exist_ok=True)
     if (folder / "eval.json").exists():
         read_versioned(folder / "eval.json", "scaffold-eval")
-    for entry in entries:
-        check_paths(source, folder / entry.file_name)
+    for method in methods:
+        check_paths(source, folder / _file_name(method))
 
 
 def _plotter(path: Path, output: Path | None) -> Callable[[Report], None]:

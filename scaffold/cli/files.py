@@ -7,14 +7,14 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, TextIO
 
 import typer
 from rich import progress
 from rich.text import Text
 
-from scaffold import ConfigError, ScaffoldingLlm, ScaffoldingResult, Worker
-from scaffold.cli.methods import parse_settings
+from scaffold import ConfigError, ScaffoldError, ScaffoldingLlm, ScaffoldingResult, Worker
+from scaffold.cli.errors import report
 from scaffold.cli.models import model_name
 from scaffold.cli.options import Options, flag
 from scaffold.cli.terminal import console, note, one_line
@@ -67,17 +67,19 @@ def run_settings(
     settings = {
         "model": model_name(options),
         **more,
-        "options": parse_settings(options.option or ()) or None,
+        "options": options.settings or None,
         **options.sampling,
         **options.given("seed", "token_budget"),
         "reward_model": options.reward_model if "reward" in workers else None,
+        "workers": {tag: each for tag, each in options.more_workers.items() if tag in workers}
+        or None,
         **{f"{tag}_fingerprint": worker.fingerprint for tag, worker in workers.items()},
     }
     return {name: value for name, value in settings.items() if value is not None}
 
 
-def print_row(row: Mapping[str, Any]) -> None:
-    print(json.dumps(row), flush=True)  # In ASCII, so nothing in it can steer a terminal.
+def print_row(row: Mapping[str, Any], file: TextIO | None = None) -> None:
+    print(json.dumps(row), file=file, flush=True)  # In ASCII, so it cannot steer a terminal.
 
 
 def process(
@@ -88,12 +90,13 @@ def process(
     label: str,
     *,
     with_data: bool = False,
+    shows_bar: bool = True,
     grade: Callable[[Row, ScaffoldingResult], dict[str, Any]] | None = None,
 ) -> Totals:
     """Run every row and write it, under a progress bar."""
-    totals, partial_rows, cause = Totals(), 0, ""
+    totals, troubles = Totals(), _Troubles()
     with (
-        _progress_bar(label, len(prompts)) as show,
+        _progress_bar(label, len(prompts), shows_bar and sys.stderr.isatty()) as show,
         closing(run_rows(llm, prompts, with_data=with_data)) as finished,
     ):
         for row, result in finished:
@@ -101,17 +104,46 @@ def process(
             write(output_row(row, values, names))
             totals.add(result)
             show(totals, result)
-            if (error := passed_over(result)) is not None:
-                partial_rows, cause = partial_rows + 1, cause or describe(error)
-    if partial_rows:
-        rows = f"{partial_rows:,} row(s) of {label}"
-        note(f"Warning: {rows} were answered without a call that failed: {cause}", "yellow")
+            troubles.add(row, result)
+    troubles.sum_up(label)
     return totals
 
 
+@dataclass
+class _Troubles:
+    """What the rows' own columns do not show."""
+
+    has_shown_bug: bool = False
+    empty: int = 0
+    partial: int = 0
+    cause: str = ""
+
+    def add(self, row: Row, result: ScaffoldingResult) -> None:
+        if result.error is None:
+            self.empty += result.output is None
+            if (error := passed_over(result)) is not None:
+                self.partial += 1
+                self.cause = self.cause or describe(error)
+        elif not (self.has_shown_bug or isinstance(result.error, ScaffoldError | TimeoutError)):
+            self.has_shown_bug = True
+            report(f"The row at {row.place} failed", result.error)
+
+    def sum_up(self, label: str) -> None:
+        if self.partial:
+            rows = f"{self.partial:,} row(s) of {label}"
+            note(
+                f"Warning: {rows} were answered without a call that failed: {self.cause}", "yellow"
+            )
+        if self.empty:
+            rows = f"{label} returned None for {self.empty:,} row(s)"
+            note(f"Warning: {rows}. A method must `return` its output.", "yellow")
+
+
 @contextmanager
-def _progress_bar(label: str, rows: int) -> Iterator[Callable[[Totals, ScaffoldingResult], None]]:
-    if not sys.stderr.isatty():
+def _progress_bar(
+    label: str, rows: int, is_shown: bool
+) -> Iterator[Callable[[Totals, ScaffoldingResult], None]]:
+    if not is_shown:
         yield lambda totals, result: None
         return
 
@@ -131,7 +163,6 @@ def _progress_bar(label: str, rows: int) -> Iterator[Callable[[Totals, Scaffoldi
         progress.TimeRemainingColumn(),
         console=console(stderr=True),
         transient=True,
-        redirect_stdout=sys.stdout.isatty(),
         refresh_per_second=4,
     ) as bar:
         task = bar.add_task(one_line(label), total=rows, tokens=0, failed=0)

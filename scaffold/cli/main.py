@@ -4,8 +4,6 @@ import io
 import logging
 import os
 import sys
-import sysconfig
-import traceback
 from collections.abc import Sequence
 from importlib import metadata
 from pathlib import Path
@@ -14,23 +12,13 @@ from typing import Annotated
 import typer
 from dotenv import load_dotenv
 
-import scaffold
 from scaffold.cli.ask import ask
+from scaffold.cli.errors import report
 from scaffold.cli.evaluate import evaluate
 from scaffold.cli.run import run
 from scaffold.cli.serve import serve
-from scaffold.cli.terminal import Warnings, note
+from scaffold.cli.terminal import Warnings
 from scaffold.cli.view import view
-from scaffold.core.errors import ScaffoldError, describe
-
-_EXTRAS = {
-    "fastapi": "serve",
-    "matplotlib": "plot",
-    "prometheus_client": "serve",
-    "pyarrow": "parquet",
-    "starlette": "serve",
-    "uvicorn": "serve",
-}
 
 app = typer.Typer(
     add_completion=False,
@@ -72,38 +60,10 @@ def main(args: Sequence[str] | None = None) -> int:
         if not sys.stderr.isatty():  # Now, since it is read when a method imports transformers.
             os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
         return app(args or ["--help"], prog_name="scaffold", standalone_mode=False) or 0
-    except Exception as error:
-        if os.environ.get("SCAFFOLD_DEBUG"):
-            raise
-        note(f"Error: {_explain(error)}", "red")
+    except (Exception, SystemExit) as error:
+        if isinstance(error, SystemExit) and isinstance(error.__context__, BrokenPipeError):
+            raise  # Typer's quiet end for a reader that has left, as `head` does.
+        report("Error", error)
         return 2
     finally:
         logger.removeHandler(warnings)
-
-
-def _explain(error: Exception) -> str:
-    if isinstance(error, typer.TyperException):
-        return error.format_message()
-    if isinstance(error, ModuleNotFoundError) and error.name in _EXTRAS:
-        extra = _EXTRAS[error.name]
-        return f"This needs {error.name}. In scaffold's folder, run: pip install '.[{extra}]'"
-    if isinstance(error, OSError) and error.strerror:
-        return f"{error.filename}: {error.strerror}." if error.filename else f"{error.strerror}."
-    if isinstance(error, ScaffoldError | TimeoutError | SyntaxError):
-        return describe(error)
-    return f"{describe(error)}{_place(error)} Set SCAFFOLD_DEBUG=1 for the traceback."
-
-
-def _place(error: Exception) -> str:
-    """The last line of the user's own code that the error came through."""
-    libraries = (
-        *(sysconfig.get_path(name) for name in ("stdlib", "purelib", "scripts")),
-        *scaffold.__path__,
-        *scaffold.controllers.__path__,
-        *scaffold.workers.__path__,
-        "<",
-    )
-    for frame in reversed(traceback.extract_tb(error.__traceback__)):
-        if not frame.filename.startswith(libraries):
-            return f" ({frame.filename}, line {frame.lineno})."
-    return "."

@@ -2,7 +2,7 @@
 
 import inspect
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import cache
 from pathlib import Path
@@ -11,9 +11,10 @@ from urllib.parse import urlsplit
 
 import scaffold.workers
 from scaffold import ConfigError, ScaffoldingLlm, ToolListTask, Worker
-from scaffold.cli.methods import parse_settings, tool_servers
-from scaffold.cli.options import Options
+from scaffold.cli.options import Options, parse_settings
 from scaffold.cli.terminal import note
+from scaffold.cli.user_code import is_file, own_worker
+from scaffold.controllers.registry import METHODS
 from scaffold.core.controller import AnyController, run
 
 _GIB = 2**30
@@ -34,73 +35,65 @@ _DEFAULTS = {
 
 
 @contextmanager
-def open_workers(
-    options: Options, defaults: Mapping[str, Any] | None = None
-) -> Iterator[dict[str, Worker]]:
-    """The "generation" worker, with these `defaults`, and those of --mcp and --reward-model."""
-    local = options.given("device", "dtype")
-    url = server_url(options)
+def open_workers(options: Options) -> Iterator[dict[str, Worker]]:
+    """The workers of --model, --worker, --reward-model and --mcp, by tag.
+
+    Those that are quick to fail come before the models that are slow to load.
+    """
+    specs = {"generation": options.model, **options.more_workers}
+    models = {tag: spec for tag, spec in specs.items() if spec is None or not is_file(spec)}
+    reward = options.reward_model
+    loads_reward = reward is not None and not is_file(reward)
     reward_options = parse_settings(options.reward_option or ())
-    if reward_options and options.reward_model is None:
-        raise ConfigError("--reward-option needs --reward-model.")
+    if reward_options and not loads_reward:
+        raise ConfigError("--reward-option needs --reward-model with a hub name or a folder.")
+    url = _server_url(options, list(models.values()))
+    local = options.given("device", "dtype")
+    if (url or not models) and (
+        idle := ({} if loads_reward else local) | options.given("num_gpus")
+    ):
+        flag = next(iter(idle)).replace("_", "-")
+        raise ConfigError(f"--{flag} is for a local model, and these flags load none.")
+    if not url and options.model in METHODS and not os.path.isdir(str(options.model)):
+        raise ConfigError(f"-m is --model. For a method, write --method {options.model}.")
+
     with ExitStack() as stack:
         workers: dict[str, Worker] = {}
-        for tag, server in tool_servers(options).items():
+        for tag, server in options.tool_servers.items():
             workers[tag] = stack.enter_context(scaffold.workers.MCPWorker(server))
             _check_tools(workers[tag])
-        generation = scaffold.workers.load_worker(
-            model_name(options),
-            base_url=url,
-            num_gpus=options.num_gpus,
-            defaults=defaults or {},
-            **({} if url else local),
-        )
-        workers["generation"] = stack.enter_context(generation)
-        if options.reward_model is not None:
-            reward = _load_reward(options.reward_model, local | reward_options)
-            workers["reward"] = stack.enter_context(reward)
+        for tag, spec in (specs | {"reward": reward}).items():
+            if spec is not None and is_file(spec):
+                workers[tag] = stack.enter_context(own_worker(spec))
+        for tag, spec in models.items():
+            worker = scaffold.workers.load_worker(
+                spec or model_name(options),
+                base_url=url,
+                num_gpus=options.num_gpus,
+                **({} if url else local),
+            )
+            workers[tag] = stack.enter_context(worker)
+        if reward is not None and loads_reward:
+            workers["reward"] = stack.enter_context(_load_reward(reward, local | reward_options))
         yield workers
 
 
-def make_llm(
+@contextmanager
+def open_llm(
     options: Options,
     controller: AnyController,
     workers: Mapping[str, Worker],
+    defaults: Mapping[str, Any],
     journal: Path | None = None,
-) -> ScaffoldingLlm:
-    return ScaffoldingLlm(
-        controller,
-        workers,
-        max_parallel_requests=options.max_parallel_requests,
-        seed=options.seed,
-        timeout=options.timeout,
-        token_budget=options.token_budget,
-        journal=journal,
-    )
-
-
-def server_url(options: Options) -> str | None:
-    """The server to use, or None for a local model.
-
-    OPENAI_BASE_URL is often set for other programs. So it never takes prompts off the machine
-    when the flags speak of a local model, and it is announced when it does.
-    """
-    local_flags = options.given("device", "dtype", "num_gpus")
-    if options.base_url:
-        if options.model is None:
-            raise ConfigError("--base-url needs --model, the name that the server knows.")
-        if local_flags and options.reward_model is None:
-            flag = next(iter(local_flags)).replace("_", "-")
-            raise ConfigError(f"--{flag} is for a local model, but --base-url names a server.")
-        return options.base_url
-    url = os.environ.get("OPENAI_BASE_URL")
-    if not url or options.base_url == "" or local_flags:
-        return None
-    if options.model is None or os.path.isdir(options.model):
-        return None
-    host = urlsplit(url).netloc.rpartition("@")[2]
-    note(f'Using the server at {host} (OPENAI_BASE_URL). For a local model, add --base-url "".')
-    return url
+) -> Iterator[ScaffoldingLlm]:
+    """While it is open, the workers of --model and --worker have these `defaults` too."""
+    with ExitStack() as stack:
+        for tag in ("generation", *options.more_workers) if defaults else ():
+            before = workers[tag].defaults
+            _set_defaults(workers[tag], {**before, **defaults})
+            stack.callback(_set_defaults, workers[tag], before)
+        llm = ScaffoldingLlm(controller, workers, journal=journal, **options.scheduling)
+        yield stack.enter_context(llm)
 
 
 def model_name(options: Options) -> str:
@@ -110,6 +103,36 @@ def model_name(options: Options) -> str:
 def default_model(kind: str, memory: int) -> str:
     """The best default for a "gpu" or "cpu" with this many bytes."""
     return next(name for needed, name in _DEFAULTS[kind] if memory >= needed)
+
+
+def _server_url(options: Options, models: Collection[str | None]) -> str | None:
+    """The server that has these models, or None if they are local. None is the default model.
+
+    OPENAI_BASE_URL is often set for other programs. So it never takes prompts off the machine
+    when the flags speak of a local model, and it is announced when it does.
+    """
+    if options.base_url:
+        if not models or None in models:
+            raise ConfigError("--base-url needs --model, the name that the server knows.")
+        return options.base_url
+    url = os.environ.get("OPENAI_BASE_URL")
+    if not url or options.base_url == "" or options.given("device", "dtype", "num_gpus"):
+        return None
+    if not models or any(model is None or os.path.isdir(model) for model in models):
+        return None
+    host = urlsplit(url).netloc.rpartition("@")[2]
+    note(f'Using the server at {host} (OPENAI_BASE_URL). For a local model, add --base-url "".')
+    return url
+
+
+def _set_defaults(worker: Worker, defaults: Mapping[str, Any]) -> None:
+    try:
+        object.__setattr__(worker, "defaults", defaults)  # The worker may be frozen.
+    except AttributeError:
+        raise ConfigError(
+            f"The sampling flags cannot be added to {type(worker).__name__}.defaults. "
+            "Make it a plain attribute."
+        ) from None
 
 
 def _check_tools(worker: Worker) -> None:

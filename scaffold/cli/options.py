@@ -3,13 +3,15 @@
 import dataclasses
 import functools
 import inspect
-from collections.abc import Callable
+import json
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
+from scaffold import ConfigError
 from scaffold.controllers.registry import METHODS
 
 
@@ -27,14 +29,21 @@ limit_flag = functools.partial(flag, "Limits")
 # The default models are small, and at temperature 1 the smallest write nonsense.
 _DEFAULT_MODELS_SAMPLING = {"temperature": 0.7, "top_p": 0.9}
 
-METHOD_NAMES = f"{', '.join(METHODS)}, or path/to/file.py:name"
+_METHOD_NAMES = f"{', '.join(METHODS)}, or path/to/file.py:name"
 
-Method = Annotated[str, method_flag(f"{METHOD_NAMES}. Default: sample.", "--method")]
+OneMethod = Annotated[str, method_flag(f"{_METHOD_NAMES}. Default: sample.", "--method")]
 Width = Annotated[int | None, method_flag("How many samples, beams or rounds.", "-n", min=1)]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON, for scripts.")]
 Journal = Annotated[
     Path | None, typer.Option(help="Record every model call here, and replay those it holds.")
 ]
+
+
+def methods_flag(default: str) -> Any:
+    several = "Repeat it, or use commas. NAME=METHOD gives one another name."
+    return method_flag(
+        f"{_METHOD_NAMES}. {several} Default: {default}.", "--method", metavar="METHOD,..."
+    )
 
 
 @dataclass(frozen=True)
@@ -44,7 +53,8 @@ class Options:
     model: Annotated[
         str | None,
         model_flag(
-            "A hub name, a folder, or a server's model. Default: one that fits this machine.",
+            "A hub name, a folder, a server's model, or a worker as path/to/file.py:name. "
+            "Default: one that fits this machine.",
             "--model",
             "-m",
         ),
@@ -53,11 +63,18 @@ class Options:
         str | None, model_flag("An OpenAI-compatible server. Default: $OPENAI_BASE_URL.")
     ] = None
     reward_model: Annotated[
-        str | None, model_flag("A local reward model, for the methods that score.")
+        str | None, model_flag("A local reward model or file.py:name, for the methods that score.")
     ] = None
     reward_option: Annotated[
         list[str] | None,
         model_flag("An argument of LocalRewardWorker. Repeatable.", metavar="NAME=VALUE"),
+    ] = None
+    worker: Annotated[
+        list[str] | None,
+        model_flag(
+            "A further worker, for the tasks with this tag. MODEL is as for --model. Repeatable.",
+            metavar="TAG=MODEL",
+        ),
     ] = None
     device: Annotated[str | None, model_flag("For local models: cpu, cuda, cuda:1 or mps.")] = None
     dtype: Annotated[str | None, model_flag("For local models: float32, bfloat16, ...")] = None
@@ -76,14 +93,13 @@ class Options:
     max_tokens: Annotated[int | None, sampling_flag("The most tokens a sample.", min=1)] = None
     temperature: Annotated[float | None, sampling_flag("0 is greedy.", min=0)] = None
     top_p: Annotated[float | None, sampling_flag("Nucleus sampling.", min=0, max=1)] = None
-    seed: Annotated[int | None, sampling_flag("Draw the same samples on every run.")] = None
+    seed: Annotated[
+        int | None, sampling_flag("Draw the same samples on every run.", metavar="N")
+    ] = None
     token_budget: Annotated[
         int | None, limit_flag("The most tokens a prompt, over all its samples.", min=1)
     ] = None
-    timeout: Annotated[float | None, limit_flag("The most seconds a prompt.")] = None
-    max_parallel_requests: Annotated[
-        int, limit_flag("The most prompts at once. Default: 64.", min=1)
-    ] = 64
+    timeout: Annotated[float | None, limit_flag("The most seconds a prompt.", metavar="N")] = None
 
     @property
     def sampling(self) -> dict[str, Any]:
@@ -91,8 +107,67 @@ class Options:
         given = self.given("system", "max_tokens", "temperature", "top_p")
         return given if self.model else _DEFAULT_MODELS_SAMPLING | given
 
+    @property
+    def scheduling(self) -> dict[str, Any]:
+        """The arguments of `ScaffoldingLlm` that the flags set."""
+        return self.given("seed", "timeout", "token_budget")
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """The method's own arguments."""
+        return parse_settings(self.option or ())
+
+    @property
+    def tool_servers(self) -> dict[str, str]:
+        """Each --mcp by its worker's tag: "tools", "tools-2" and so on."""
+        servers = enumerate(self.mcp or (), 1)
+        return {"tools" if place == 1 else f"tools-{place}": server for place, server in servers}
+
+    @property
+    def more_workers(self) -> dict[str, str]:
+        """Each --worker by its tag."""
+        taken = {"generation": "--model", "reward": "--reward-model"}
+        taken |= dict.fromkeys(self.tool_servers, "--mcp")
+        models = {}
+        for pair in self.worker or ():
+            tag, _, model = pair.partition("=")
+            if not (tag and model):
+                raise ConfigError(f"--worker is TAG=MODEL or TAG=file.py:name, not {pair!r}.")
+            if tag in taken:
+                raise ConfigError(f"--worker {pair}: the tag {tag!r} belongs to {taken[tag]}.")
+            models[tag], taken[tag] = model, "another --worker"
+        return models
+
     def given(self, *names: str) -> dict[str, Any]:
         return {name: value for name in names if (value := getattr(self, name)) is not None}
+
+
+@dataclass(frozen=True)
+class ManyOptions(Options):
+    """For the commands that answer many prompts."""
+
+    max_parallel_requests: Annotated[
+        int, limit_flag("The most prompts at once. Default: 64.", min=1)
+    ] = 64
+
+    @property
+    def scheduling(self) -> dict[str, Any]:
+        return super().scheduling | self.given("max_parallel_requests")
+
+
+def parse_settings(pairs: Iterable[str]) -> dict[str, Any]:
+    """NAME=VALUE pairs. A value is JSON if it can be, and else text."""
+    settings = {}
+    for pair in pairs:
+        name, equals, text = pair.partition("=")
+        if not (name and equals):
+            raise ConfigError(f"An option is NAME=VALUE, such as early_stop=false, not {pair!r}.")
+        try:
+            value = json.loads(text.lower() if text in ("True", "False") else text)
+        except ValueError:
+            value = None if text == "None" else text
+        settings[name.replace("-", "_")] = value
+    return settings
 
 
 def shared_options(command: Callable[..., None]) -> Callable[..., None]:

@@ -2,6 +2,7 @@
 
 import time
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
@@ -9,18 +10,18 @@ import typer
 
 from scaffold import ConfigError
 from scaffold.cli.files import File, Reading, print_row, process, run_settings
-from scaffold.cli.methods import build_controller, check_workers_are_used, worker_defaults
-from scaffold.cli.models import make_llm, open_workers
-from scaffold.cli.options import Journal, Method, Options, Width, shared_options
-from scaffold.cli.terminal import note
+from scaffold.cli.methods import one_method
+from scaffold.cli.models import open_llm, open_workers
+from scaffold.cli.options import Journal, ManyOptions, OneMethod, Width, shared_options
+from scaffold.cli.terminal import note, reserve_stdout
 from scaffold.runs.batch import takes_data
-from scaffold.runs.output import Output, Write, check_paths
+from scaffold.runs.output import Output, check_paths
 from scaffold.runs.rows import RESULT_COLUMNS, free_names
 
 
 @shared_options
 def run(
-    options: Options,
+    options: ManyOptions,
     reading: Reading,
     file: File = Path("-"),
     output: Annotated[
@@ -29,14 +30,12 @@ def run(
             "--output", "-o", help="A .jsonl, .json, .csv or .tsv file. Default: standard output."
         ),
     ] = None,
-    method: Method = "sample",
+    method: OneMethod = "sample",
     n: Width = None,
     journal: Journal = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print the totals as JSON.")] = False,
 ) -> None:
     """Answer every prompt in a file. The same command again resumes, and retries the failures."""
-    controller = build_controller(options, method, n)
-    check_workers_are_used(options, {method: controller})
     output = None if str(output) == "-" else output
     if output is not None:
         if journal is not None:
@@ -44,22 +43,33 @@ def run(
         check_paths(file, output)
 
     with ExitStack() as stack:
+        stdout = stack.enter_context(reserve_stdout())
+        chosen = one_method(options, method, n)
         prompts = stack.enter_context(reading.open(file))
         names = free_names(RESULT_COLUMNS, prompts.columns)
         for wanted, name in names.items():
             if name != wanted:
                 note(f"The input has a column {wanted!r}, so the model's is called {name!r}.")
-        workers = stack.enter_context(open_workers(options, worker_defaults(options, method)))
-        write: Write = print_row
-        if output is None:
-            llm = stack.enter_context(make_llm(options, controller, workers, journal))
-        else:
+        workers = stack.enter_context(open_workers(options))
+        out = None
+        if output is not None:
             out = Output(output, prompts, run_settings(options, workers, method=method, n=n), names)
-            llm = stack.enter_context(make_llm(options, controller, workers, out.journal))
-            write = stack.enter_context(out.open())
+            journal = out.journal
+        llm = stack.enter_context(
+            open_llm(options, chosen.controller, workers, chosen.worker_defaults, journal)
+        )
+        write = stack.enter_context(out.open()) if out else partial(print_row, file=stdout)
         started = time.monotonic()
-        totals = process(llm, prompts, names, write, method, with_data=takes_data(controller))
-    seconds = time.monotonic() - started if output is None else out.manifest.seconds
+        totals = process(
+            llm,
+            prompts,
+            names,
+            write,
+            method,
+            with_data=takes_data(chosen.controller),
+            shows_bar=out is not None or not stdout.isatty(),  # Rows would run through it.
+        )
+    seconds = out.manifest.seconds if out else time.monotonic() - started
 
     tokens = totals.usage.completion_tokens
     if as_json and output is not None:
@@ -70,6 +80,6 @@ def run(
         f"({tokens / max(seconds, 1e-3):,.0f} tokens/s)."
     )
     if totals.failed:
-        retry = " Run the same command again to retry them." if output or journal else ""
+        retry = " Run the same command again to retry them." if journal else ""
         note(f"The column {names['error']!r} says why rows failed.{retry}", "red")
         raise typer.Exit(1)

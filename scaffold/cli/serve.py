@@ -1,44 +1,22 @@
 """`scaffold serve`: methods behind an OpenAI-compatible endpoint."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Annotated
 
 import typer
 
-from scaffold import ConfigError
-from scaffold.cli.methods import (
-    build_controller,
-    check_workers_are_used,
-    is_file,
-    options_for,
-    parse_settings,
-    takes_width,
-)
-from scaffold.cli.models import make_llm, model_name, open_workers
-from scaffold.cli.options import (
-    METHOD_NAMES,
-    Options,
-    Width,
-    limit_flag,
-    method_flag,
-    shared_options,
-)
+from scaffold import ConfigError, Worker
+from scaffold.cli.methods import several_methods, split_commas
+from scaffold.cli.models import model_name, open_llm, open_workers
+from scaffold.cli.options import ManyOptions, Width, limit_flag, methods_flag, shared_options
 from scaffold.cli.terminal import note, printable
-from scaffold.core.controller import AnyController
+from scaffold.cli.user_code import is_file
 
 MAX_TOKENS = 4096
 
-Methods = Annotated[
-    list[str] | None,
-    method_flag(
-        f"{METHOD_NAMES}. Repeatable. Clients pick one by its name, or by the ALIAS in "
-        "ALIAS=METHOD. Default: sample.",
-        "--method",
-    ),
-]
 ApiKey = Annotated[
     str | None, typer.Option(help="The key that clients must send.", envvar="SCAFFOLD_API_KEY")
 ]
@@ -46,8 +24,8 @@ ApiKey = Annotated[
 
 @shared_options
 def serve(
-    options: Options,
-    method: Methods = None,
+    options: ManyOptions,
+    method: Annotated[list[str] | None, methods_flag("sample")] = None,
     n: Width = None,
     host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
     port: Annotated[int, typer.Option(help="0 takes any free one.", min=0, max=65535)] = 8000,
@@ -71,18 +49,20 @@ def serve(
         raise ConfigError("The API key must be ASCII, not empty, and with no space at either end.")
     # The service adds the system message, and only to chats that have none.
     system, options = options.system, replace(options, system=None)
-    methods = _build_methods(options, method or ["sample"], n)
+    chosen = several_methods(options, split_commas(method) or ["sample"], [n] if n else [])
+    methods = {each.name: each.controller for each in chosen}
     tokens = options.max_tokens or MAX_TOKENS
     limits = Limits(max_body_bytes, max_choices, tokens, options.max_parallel_requests + max_queue)
 
     with (
         bind(host, port) as sock,
-        open_workers(options, options.sampling | {"max_tokens": tokens}) as workers,
-        make_llm(options, answer, workers) as llm,
+        open_workers(options) as workers,
+        open_llm(options, answer, workers, options.sampling | {"max_tokens": tokens}) as llm,
         _logging_failures(),
     ):
-        methods.setdefault(model_name(options), next(iter(methods.values())))
-        stats = getattr(workers["generation"], "stats", None)
+        if not is_file(model := model_name(options)):  # Clients need not see the server's paths.
+            methods.setdefault(model, chosen[0].controller)
+        stats = _engine_stats(workers["generation"])
         service = Service(llm, methods, limits, system=system, engine_stats=stats)
         listener = Listener(service, sock, api_key=api_key, drain_seconds=drain_seconds)
         if api_key is None and not listener.is_local:
@@ -91,26 +71,10 @@ def serve(
         listener.listen()
 
 
-def _build_methods(options: Options, specs: list[str], n: int | None) -> dict[str, AnyController]:
-    """By model name. `-O NAME.OPTION=VALUE` is for one of them, and any other option for all."""
-    named = {}
-    for spec in specs:
-        alias, _, method = spec.rpartition("=")
-        name = alias or (method.rpartition(":")[2] if is_file(method) else method)
-        if name in named:
-            raise ConfigError(f"Two methods are named {name}. Write one as ALIAS={method}.")
-        named[name] = method
-
-    built = {}
-    has_width = any(map(takes_width, named.values()))
-    for name, method in named.items():
-        own = options_for(name, named, options)
-        # If no method takes -n, each is given it, so that the mistake is reported.
-        takes_n = takes_width(method) or not has_width
-        has_own_n = "n" in parse_settings(own.option or ())
-        built[name] = build_controller(own, method, n if takes_n and not has_own_n else None)
-    check_workers_are_used(options, {named[name]: each for name, each in built.items()})
-    return built
+def _engine_stats(worker: Worker) -> Callable[[], object] | None:
+    """`LocalWorker.stats`. The class is known by its module, since importing it loads torch."""
+    is_local = type(worker).__module__ == "scaffold.workers.local"
+    return getattr(worker, "stats", None) if is_local else None
 
 
 @contextmanager

@@ -1,10 +1,14 @@
-"""What the commands say on standard error, and how others' text gets to a terminal safely."""
+"""Which stream gets what, and how others' text gets to a terminal safely."""
 
 import logging
+import os
 import re
 import sys
 from collections import Counter
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, redirect_stdout
 from functools import cache
+from typing import TextIO
 
 from rich.console import Console
 
@@ -21,6 +25,22 @@ def printable(text: str) -> str:
 
 def one_line(text: str) -> str:
     return printable(" ".join(text.split()))
+
+
+@contextmanager
+def reserve_stdout() -> Iterator[TextIO]:
+    """Give standard output to the caller alone. What others print meanwhile goes to stderr."""
+    data: TextIO = sys.stdout
+    with ExitStack() as stack:
+        if sys.stdout is sys.__stdout__:  # Child processes and C code write to the descriptor.
+            data.flush()
+            descriptor = data.fileno()
+            copy = os.dup(descriptor)
+            data = stack.enter_context(open(copy, "w", encoding=data.encoding, errors=data.errors))
+            os.dup2(sys.stderr.fileno(), descriptor)
+            stack.callback(os.dup2, copy, descriptor)
+        stack.enter_context(redirect_stdout(sys.stderr))
+        yield data
 
 
 def console(*, stderr: bool) -> Console:

@@ -10,8 +10,10 @@ from typing import Any
 
 from scaffold.core.errors import ConfigError
 
+SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv")
+
 _NUMBER = re.compile(r"[-+]?\d+(?:\.\d+)?(?:[eE][-+]?\d+)?")
-_FORMULA = re.compile(r"[\t\r]|\s*[-=+@]")
+_FORMULA = re.compile(r"[\t\r]|[\s\0]*[-=+@]")
 
 
 class JsonLines:
@@ -36,6 +38,7 @@ class Table:
     def __init__(self, columns: Sequence[str], delimiter: str) -> None:
         self._columns = columns
         self._delimiter = delimiter
+        self._inner_formula = _inner_formula(",;\t".replace(delimiter, ""))
         self.header = "\ufeff" + self._line(columns)  # Without the mark, Excel garbles UTF-8.
 
     def row(self, row: Mapping[str, Any]) -> str:
@@ -45,8 +48,16 @@ class Table:
         line = io.StringIO()
         # All in quotes, or a spreadsheet that also splits at semicolons would find new cells.
         writer = csv.writer(line, delimiter=self._delimiter, quoting=csv.QUOTE_ALL)
-        writer.writerow(map(_cell, values))
+        writer.writerow(map(self._cell, values))
         return line.getvalue()
+
+    def _cell(self, value: Any) -> str:
+        """The value as text that a spreadsheet will not run, whichever separator it splits at."""
+        if value is None:
+            return ""
+        text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+        guard = "'" if _FORMULA.match(text) and not _NUMBER.fullmatch(text) else ""
+        return guard + self._inner_formula.sub(r"\g<0>'", text)
 
 
 Writer = JsonLines | JsonArray | Table
@@ -54,7 +65,7 @@ Writer = JsonLines | JsonArray | Table
 
 def check_suffix(path: Path) -> str:
     suffix = path.suffix.lower()
-    if suffix not in (".jsonl", ".ndjson", ".json", ".csv", ".tsv"):
+    if suffix not in SUFFIXES:
         raise ConfigError(f"The output's name must end in .jsonl, .json, .csv or .tsv: {path}.")
     return suffix
 
@@ -66,9 +77,12 @@ def writer_for(path: Path, columns: Sequence[str]) -> Writer:
     return JsonArray() if suffix == ".json" else JsonLines()
 
 
-def _cell(value: Any) -> str:
-    """The value as text that a spreadsheet will not run."""
-    if value is None:
-        return ""
-    text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
-    return f"'{text}" if _FORMULA.match(text) and not _NUMBER.fullmatch(text) else text
+def _inner_formula(separators: str) -> re.Pattern[str]:
+    """Matches up to where a formula would start, if the file were split at one of these.
+
+    Our quotes then count for nothing, so a line break in a cell starts a row as well. A number or
+    a list item of plain words can call nothing, and is too common to disfigure.
+    """
+    start = rf'(?:(?P<cut>[{separators}])|[\r\n])(?:[^\S{separators}\r\n]|["\0])*+'
+    harmless = r"[-+][ \d][\w .,:\]}]*?(?:(?P=cut)|[\r\n]|\Z)"
+    return re.compile(rf"{start}(?=[-=+@])(?!{harmless})")

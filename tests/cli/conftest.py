@@ -35,12 +35,16 @@ class Outcome(NamedTuple):
 @pytest.fixture(autouse=True)
 def _own_folder_and_environment(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    before = dict(os.environ)
+    monkeypatch.setattr(sys, "path", sys.path.copy())
+    before, modules = dict(os.environ), set(sys.modules)
     for name in ("OPENAI_BASE_URL", "OPENAI_API_KEY", "SCAFFOLD_DEBUG", "FORCE_COLOR"):
         os.environ.pop(name, None)
     yield
     os.environ.clear()
     os.environ.update(before)
+    for name in set(sys.modules) - modules:
+        if (tmp_path / f"{name}.py").exists():
+            del sys.modules[name]
 
 
 @pytest.fixture

@@ -23,9 +23,9 @@ class FakeModel(Worker):
         self.failing = set()
         self.name = None
 
-    def load(self, model, *, defaults, **options):
+    def load(self, model, **options):
         self._lifecycle = None  # Each command shuts its worker down.
-        self.name, self.defaults, self.options = model, defaults, options
+        self.name, self.options = model, options
         return self
 
     @property

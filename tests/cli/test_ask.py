@@ -103,7 +103,10 @@ def test_a_method_from_a_file_gets_options_and_sampling(fake, model, flags, text
         (["--mcp", "server"], "Nothing would use --mcp"),
         (["--method", "tools", "--mcp", "./no-server"], "Cannot connect to the MCP server"),
         (["--method", "tools", "--mcp", "it's"], "No closing quotation"),
-        (["--method", "mine.py"], "--method mine.py:NAME"),
+        (["--method", "mine.py"], "mine.py:NAME. It has shout, Repeat, vote, broken."),
+        (["--method", "shout"], "path/to/file.py:name"),
+        (["--method", "mine.py:GenerationTask"], "not a Controller"),
+        (["-m", "vote"], "write --method vote"),
         (["--method", "gone.py:f"], "no Python file gone.py"),
         (["--method", "mine.py:nothing"], "It has shout"),
         (["--method", "mine.py:number"], "must be a generator function"),
@@ -153,8 +156,9 @@ def test_a_method_that_imports_transformers_brings_no_bar_into_a_pipe(fake):
 def test_debug_gives_the_traceback(fake, monkeypatch):
     Path("mine.py").write_text(METHODS)
     monkeypatch.setenv("SCAFFOLD_DEBUG", "1")
-    with pytest.raises(KeyError):
-        fake("ask", "1+1", "--method", "mine.py:broken")
+    outcome = fake("ask", "1+1", "--method", "mine.py:broken")
+    assert outcome.code == 2
+    assert 'mine.py", line 19, in broken' in outcome.err
 
 
 def test_a_missing_extra_gets_a_hint(fake, monkeypatch):

@@ -78,6 +78,13 @@ def test_a_method_from_a_file_does_not_change_the_others(fake, model):
     assert set(systems.values()) == {None}  # The judge's.
 
 
+def test_one_method_is_compared_with_itself_under_another_name(fake):
+    flags = ("--method", "vote,few=vote", "-n", "4,8", "-O", "few.n=2", "-O", "early_stop=false")
+    [report] = fake(*EVAL, *flags, "--limit", 1, "--json").rows
+    lines = [(line["method"], line["n"], line["usage"]["calls"]) for line in report["results"]]
+    assert lines == [("greedy", None, 1), ("vote", 4, 4), ("vote", 8, 8), ("few", 2, 2)]
+
+
 def test_a_failure_counts_as_wrong_and_shows(fake, model):
     model.failing = {"0+1000"}
     outcome = fake(*EVAL, "--method", "greedy")
@@ -114,8 +121,11 @@ def test_the_plot_names_each_method_and_n(fake):
         (["--template", "{question} {Answer}"], "would show the model 'answer'"),
         (["--answer-column", "gold"], "lacks the column 'gold'"),
         (["-n", "4,x"], "whole numbers"),
-        (["--method", "sample", "-n", 4], "takes -n"),
+        (["--method", "sample", "-n", 4], "-n cannot be 4"),
         (["--method", "vote,voet"], "no method 'voet'"),
+        (["--method", "vote,vote-8=sample"], "vote-8 is too like vote"),
+        (["--method", "greedy=vote"], "greedy is too like greedy"),
+        (["-o", "report.json"], "-o is a folder"),
         (["--plot", "plot.txt"], ".png"),
         (["--plot", "no/plot.png"], "no folder"),
         (["-o", "."], "eval.json exists"),

@@ -205,7 +205,7 @@ def test_a_full_disk_stops_the_run_and_the_output_loses_nothing(fake, model, mon
 
 @pytest.mark.parametrize(("suffix", "delimiter"), [("csv", ","), ("tsv", "\t")])
 def test_a_table_holds_no_formula(fake, suffix, delimiter):
-    texts = ["=1+1", " @SUM(A1)", "+cmd|x", "-2+3", "-6", 'a;=1,"b"\né']
+    texts = ["=1+1", " @SUM(A1)", "+cmd|x", "-2+3", "-6", 'a; 1,"b"\n- é']
     Path("in.json").write_text(json.dumps([{"prompt": f"say {t}", "=x": t} for t in texts]))
     fake("run", "in.json", "-o", f"out.{suffix}")
     with open(f"out.{suffix}", encoding="utf-8-sig", newline="") as file:
@@ -213,6 +213,19 @@ def test_a_table_holds_no_formula(fake, suffix, delimiter):
     guarded = [f"'{text}" for text in texts[:4]] + texts[4:]
     assert [row["text"] for row in rows] == [row["'=x"] for row in rows] == guarded
     assert json.loads(rows[0]["usage"])["calls"] == 1
+
+
+@pytest.mark.parametrize("suffix", ["csv", "tsv"])
+@pytest.mark.parametrize("separator", ",;\t")
+def test_a_table_holds_no_formula_under_another_separator(fake, suffix, separator):
+    formulas = ["=1+1", ' "@SUM(A1)', "\0=1+1", "- cmd|x", "-2+3", "\t+F()"]
+    texts = [f"a{cut}{formula}" for cut in ",;\t\n\r" for formula in formulas]
+    Path("in.json").write_text(json.dumps([{"prompt": f"say {text}"} for text in texts]))
+    fake("run", "in.json", "-o", f"out.{suffix}")
+    with open(f"out.{suffix}", encoding="utf-8-sig", newline="") as file:
+        cells = [cell for row in csv.reader(file, delimiter=separator) for cell in row]
+    assert len(cells) > len(texts)
+    assert [cell for cell in cells if re.match(r'[\s"\0]*[-=+@]', cell)] == []
 
 
 def test_a_json_output_holds_any_text(fake):

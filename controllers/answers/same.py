@@ -19,6 +19,8 @@ _BASED = re.compile(r"(?<![\w\\])(\d[\da-z]*|[a-f][\da-f]+)_\{? ?(\d+|[a-z]{3,})
 _FIELDS = re.compile(r"\d{1,2}(?::\d\d)+(?: ?[ap]\.?m)?|\d+(?:(?:[- ]\d+)+|/\d+/\d+)")
 _FIELD = re.compile(r"[1-9]\d*|0(?!\d)|[ap]")
 _LONG_WORD = re.compile(r"(?<![\\a-z])(?<!\\begin\{)(?<!\\end\{)[a-z]{4,}")
+# `H2O` or `e4`, but not `sqrt2`, `\frac a2` or `1e3`.
+_LABEL = re.compile(r"(?<![\\a-z])(?<!frac )(?!sqrt|sin|cos|tan|log|ln|(?<=\d)e\d)[a-z]+\d[a-z\d]*")
 _SPACE = re.compile(r"(?<!\d) | (?!\d)")  # `1 1/2` is not `11/2`
 # `a + b = 507 + 3 = 510`, but not `x = 1, y = 2` or `x <= 2`.
 _SEVERAL = re.compile(r"[,;<>!≤≥≠]|\\\\|\\(?:[lgn]eq?|pm|lor|vee)\b|\b(?:and|or)\b")
@@ -52,12 +54,17 @@ def same_answer(a: Any, b: Any) -> bool:
 
 
 def _same_value(a: Any, b: Any) -> bool:
-    a, b = (value.model_dump() if isinstance(value, BaseModel) else value for value in (a, b))
-    if isinstance(a, dict) and isinstance(b, dict):
-        return a.keys() == b.keys() and all(_same_value(a[key], b[key]) for key in a)
-    if isinstance(a, list) and isinstance(b, list):
-        return len(a) == len(b) and all(map(_same_value, a, b))
-    return isinstance(a, bool) == isinstance(b, bool) and bool(a == b)  # In Python, True == 1.
+    """Not `==`, for which True is 1, NaN is not itself, and a model's nesting can be too deep."""
+    pairs = [(a, b)]
+    while pairs:
+        x, y = (each.model_dump() if isinstance(each, BaseModel) else each for each in pairs.pop())
+        if isinstance(x, dict) and isinstance(y, dict) and x.keys() == y.keys():
+            pairs += [(x[key], y[key]) for key in x]
+        elif isinstance(x, list) and isinstance(y, list) and len(x) == len(y):
+            pairs += zip(x, y, strict=True)
+        elif x is not y and (isinstance(x, bool) != isinstance(y, bool) or x != y):
+            return False
+    return True
 
 
 def _exact(a: str, b: str) -> bool | None:
@@ -83,11 +90,13 @@ def _exact(a: str, b: str) -> bool | None:
     # Math-Verify would divide, subtract or add the fields.
     if _FIELDS.fullmatch(a) and _FIELDS.fullmatch(b):
         return _FIELD.findall(a) == _FIELD.findall(b)
-    # Math-Verify ignores a number's base, and reads a word as a product of its letters.
+    # Math-Verify ignores a number's base, and reads a label or a word as a product of letters.
     if _BASED.findall(a) != _BASED.findall(b):
         return False
     if _BASED.fullmatch(a.rstrip(" }")) and _BASED.fullmatch(b.rstrip(" }")):
         return True
+    if set(_LABEL.findall(a)) != set(_LABEL.findall(b)):
+        return False
     words_a, words_b = set(_LONG_WORD.findall(a)), set(_LONG_WORD.findall(b))
     if words_a and words_b and words_a != words_b:
         return False

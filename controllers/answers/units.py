@@ -1,6 +1,7 @@
 """Whether two answers name units that rule each other out. No unit is converted to another."""
 
 import re
+from collections.abc import Set
 
 # One unit to an entry, in all its spellings. A spelling may stand for several units.
 _UNITS = (
@@ -9,22 +10,42 @@ _UNITS = (
     "mg milligram, g gram, kg kilogram kilo, oz ounce, lb pound, ton tonne,"
     "ml milliliter millilitre, l liter litre, gal gallon, quart, pint, cup,"
     "s sec second, min minute, h hr hour mph kph, day, week, month, yr year,"
-    "$ dollar usd, cent, € euro eur, £ pound gbp, ¥ yen yuan, ₹ rupee, % percent,"
+    "$ dollar usd buck, cent, € euro eur, £ pound gbp, ¥ yen yuan, ₹ rupee, % percent,"
     "° circ deg degree, rad radian, c celsius, f fahrenheit, kelvin, 2 sq square, 3 cubic,"
     "profit gain increase, loss decrease"
 )
 _SPELLINGS = [set(unit.split()) for unit in _UNITS.split(",")]
 _WORD = re.compile(r"[a-z]+|\S")
-_IN_A_PHRASE = re.compile(r"\bin (?=[a-z])")  # `5 in total` is no length.
+# LaTeX, and words that name nothing: `5 in total` is no length.
+_FILLER = re.compile(
+    r"\\(?:text|mathrm|mbox)|\bin (?=[a-z])"
+    r"|\b(?:a|all|altogether|are|each|is|left|of|only|overall|per|remaining|the|total|units?)\b"
+)
 
 
 def units_clash(a: str, b: str) -> bool:
-    """Each names a unit that the other lacks. So `cm` clashes with `km`, but not with nothing."""
-    x, y = _units(a), _units(b)
-    return bool(x - y and y - x)
+    """Each names a unit that the other lacks. So `cm` clashes with `km`, but not with nothing.
+
+    Any other word, such as `apples`, is a unit of its own, unless the two share a unit that we
+    know: `$5 a day` is `5 dollars daily`.
+    """
+    (known_a, others_a), (known_b, others_b) = _units(a), _units(b)
+    if known_a & known_b:
+        return _neither_holds_the_other(known_a, known_b)
+    return _neither_holds_the_other(known_a | others_a, known_b | others_b)
 
 
-def _units(text: str) -> set[int]:
-    words = set(_WORD.findall(_IN_A_PHRASE.sub("", text.lower())))
-    words |= {word.removesuffix("s") for word in words if len(word) > 2}
-    return {unit for unit, spellings in enumerate(_SPELLINGS) if spellings & words}
+def _neither_holds_the_other(x: Set[object], y: Set[object]) -> bool:
+    return not (x <= y or y <= x)
+
+
+def _units(text: str) -> tuple[set[int], set[str]]:
+    """The known units by their place in the table, and the other words."""
+    known, others = set(), set()
+    for word in _WORD.findall(_FILLER.sub(" ", text.lower())):
+        singular = word.removesuffix("s") if len(word) > 2 else word
+        if units := {unit for unit, names in enumerate(_SPELLINGS) if names & {word, singular}}:
+            known |= units
+        elif word.isalpha():
+            others.add(singular)
+    return known, others

@@ -1,3 +1,4 @@
+import json
 import os
 import random
 import signal
@@ -89,7 +90,7 @@ PLAIN = [
     ["1,000", "$1000.00", "1000", r"\$1{,}000", r"1,\!000", r"1\,000", "1e3", "1 thousand"],
     ["0.5", "1/2", r"\frac{1}{2}", ".50", r"\dfrac12", r"$\frac{2}{4}$", r"5 \times 10^{-1}"],
     ["-6", "−6", "-$6", "$-6", "-6.0", r"\frac{-12}{2}"],
-    ["6", "+6", "06", "6.", "**6**", "6 apples", r"6\text{ cm}^2"],
+    ["6", "+6", "06", "6.", "**6**", r"6\text{ cm}^2"],
     ["7", r"7^\circ", "7 degrees"],
     ["8", r"8\%", "8 percent"],
     ["1 1/2", r"1\frac{1}{2}", "1.5"],
@@ -116,6 +117,8 @@ SYMBOLIC = [
     ("2π", r"\pi \cdot 2", True),
     (r"\left( 3, \frac{1}{2} \right)", "(3, 0.5)", True),
     ("2^{10}", "1024", True),
+    (r"\frac a2", "a/2", True),
+    (r"2\sqrt3", r"\sqrt{12}", True),
     (r"\begin{pmatrix}1/2\\2\end{pmatrix}", r"\begin{pmatrix} 0.5 \\ 2 \end{pmatrix}", True),
     ("(1, 2)", "(2, 1)", False),
     ("(1, 2)", "[1, 2]", False),
@@ -134,6 +137,7 @@ PIECES = [
     *"{}$-10./^_=%é٣²√(\ud800\0",
     *[r"\boxed{", r"\boxed", r"\frac", r"\text{", "$$", r"\(", r"\)", r"\[", r"\]", r"\\"],
     *["<think>", "</think>", "<answer>", "</answer>", "####", "**", "(A)", ",000", "e9", "_8"],
+    *[" apples", " cm", "H2", "x=", "3:30", r"\times 10^", "İ"],
     *["the answer is ", "Answer:", " ", "\n", "word", " million", "option "],
 ]
 
@@ -190,7 +194,19 @@ def test_numbers_and_words_need_no_process(no_child):
         ("£5", "5 pounds", True),
         ("5 lbs", "5 pounds", True),
         ("5 in total", "5 kg", True),
-        ("5 apples", "5 fruits", True),
+        ("5 apples", "5 pears", False),
+        (r"5\text{ red apples}", r"5\text{ red pears}", False),
+        ("5 apples", "5 kg", False),
+        ("5 apples", r"5\text{ red apples}", True),
+        ("5 apples left", "5 apples in total", True),
+        ("5 apples", "5", True),
+        ("1 apple", "1 Apples", True),
+        ("5 square units", "5 cm^2", True),
+        ("$18 every day", "18 dollars daily", True),
+        ("H2O", "O2H", False),
+        ("H2O", "2HO", False),
+        ("2H2O + 1", "2O2H + 1", False),
+        ("H2O", r"\text{h2o}", True),
         ("3:30", "1:10", False),
         ("3:30 pm", "1:10 pm", False),
         ("03:30 p.m.", "3:30 PM", True),
@@ -212,6 +228,11 @@ def test_other_exact_rules(no_child, a, b, expected):
     assert same_answer(a, b) is same_answer(b, a) is expected
 
 
+@pytest.mark.parametrize("text", ["[NaN]", "[" * 600 + "]" * 600], ids=["nan", "deep"])
+def test_whatever_json_parses_is_the_same_as_itself(text):
+    assert same_answer(json.loads(text), json.loads(text))
+
+
 def test_random_numbers_are_found_and_compared_exactly(no_child):
     rng = random.Random(0)
     for _ in range(500):
@@ -231,6 +252,7 @@ def test_nonsense_never_raises_and_is_symmetric(monkeypatch):
         answer = extract_answer(a)
         assert answer is None or answer.strip(), a
         assert same_answer(a, b) is same_answer(b, a)
+        assert same_answer(answer, answer)
 
 
 def test_long_repetition_does_not_hang(monkeypatch):

@@ -15,9 +15,9 @@ from scaffold.controllers.writer import BLANK, Writer, join
 
 @dataclass(frozen=True)
 class BudgetForcing(Method):
-    """Holds a model's thinking between `min_thinking` and `max_thinking` tokens.
+    """Holds a model's thinking between `min_thinking_tokens` and `max_thinking_tokens`.
 
-    `max_tokens` caps the thought and the answer together. If `max_thinking` would leave the
+    `max_tokens` caps the thought and the answer together. If `max_thinking_tokens` would leave the
     answer none of it, the answer gets a quarter.
 
     Args:
@@ -29,8 +29,8 @@ class BudgetForcing(Method):
 
     inner: Inner = field(default_factory=Sample)
     _: KW_ONLY
-    min_thinking: Annotated[int, Field(ge=0)] = 0
-    max_thinking: Count = 32_000
+    min_thinking_tokens: Annotated[int, Field(ge=0)] = 0
+    max_thinking_tokens: Count = 32_000
     max_waits: Count | None = None
     wait: Text = "Wait"
     end: Text = "</think>"
@@ -38,16 +38,18 @@ class BudgetForcing(Method):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.min_thinking > self.max_thinking:
+        floor, cap = self.min_thinking_tokens, self.max_thinking_tokens
+        if floor > cap:
             raise ConfigError(
-                f"min_thinking ({self.min_thinking}) is above max_thinking ({self.max_thinking})."
+                f"min_thinking_tokens ({floor}) is above max_thinking_tokens ({cap})."
             )
 
     def generate(self, prompt: Any, **kwargs: Any) -> Steps[ScaffoldingOutput]:
         writer = Writer(self.inner, prompt, kwargs)
-        cap = self.max_thinking
+        cap = self.max_thinking_tokens
         if writer.limit is not None and cap >= writer.limit:
             cap = writer.limit * 3 // 4 or 1
+        floor = min(self.min_thinking_tokens, cap)
         stops = writer.sampling.get("stop", [])
         stops = [self.end, *([stops] if isinstance(stops, str) else stops)]
 
@@ -57,7 +59,7 @@ class BudgetForcing(Method):
             # Counting the waits too ends the loop for a worker that reports no usage.
             while (
                 draft.finish_reason == "stop"
-                and (spent := draft.usage.completion_tokens + waits) < min(self.min_thinking, cap)
+                and (spent := draft.usage.completion_tokens + waits) < floor
                 and waits < (self.max_waits or math.inf)
             ):
                 nudged = join(draft, " " * (not draft.raw_text[-1:].isspace()) + self.wait)

@@ -27,7 +27,7 @@ from scaffold.controllers.tally import Extract, Same, Tally
 
 @dataclass(frozen=True)
 class DeepConf(Method):
-    """A trace's `score` is its lowest mean confidence over `window` tokens. It is also its weight.
+    """A trace's `score` is its lowest mean confidence over `window_tokens`, and its weight.
 
     Args:
         n: The most traces, warm-up included.
@@ -41,8 +41,8 @@ class DeepConf(Method):
     _: KW_ONLY
     n: Count = 256
     warmup: Count = 16
-    keep: Annotated[float, Field(gt=0, le=100)] = 10
-    window: Count = 2048
+    keep: Annotated[float, Field(ge=1, le=100)] = 10  # Below 1, a share was surely meant.
+    window_tokens: Count = 2048
     top_logprobs: Count = 20
     consensus: Share = 0.95
     extract: Extract = extract_answer
@@ -72,7 +72,7 @@ class DeepConf(Method):
         warm = yield from run_parallel(first, return_exceptions=True)
         threshold = _percentile([rank(sample) for sample in survivors(warm)], 100 - self.keep)
         if not (yield from count(warm)):
-            watcher = Confidence(self.window, threshold)
+            watcher = Confidence(self.window_tokens, threshold)
             yield from run_parallel(
                 [trace(stop_when=watcher) for _ in range(self.n - len(warm))],
                 until=lambda arrived: count(arrived[-1:]),
@@ -82,7 +82,7 @@ class DeepConf(Method):
         return tally.conclude(outcomes)
 
     def _lowest(self, sample: ScaffoldingOutput) -> float:
-        confidence = Confidence(self.window)
+        confidence = Confidence(self.window_tokens)
         for token in (sample.generation and sample.generation.logprobs) or ():
             confidence(token)
         if not confidence.recent:

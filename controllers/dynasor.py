@@ -28,7 +28,7 @@ _CONTEXT = ("worker_tag", "data", "system", "raw", "tools", "chat_template_kwarg
 
 @dataclass(frozen=True)
 class Dynasor(Method):
-    """Probes after every `chunk` tokens, beside the next chunk.
+    """Probes after every `chunk_tokens`, beside the next chunk.
 
     It stops when the last `agree` probes give the same answer and none of them hesitates.
 
@@ -38,7 +38,7 @@ class Dynasor(Method):
 
     inner: Inner = field(default_factory=Sample)
     _: KW_ONLY
-    chunk: Count = 64
+    chunk_tokens: Count = 64
     agree: Count = 3
     probe_tokens: Count = 20
     cue: str = _CUE
@@ -63,12 +63,14 @@ class Dynasor(Method):
                 return False
             return bool((yield CallTask(fn=self._all_same, args=(last,), data=own.get("data"))))
 
-        trace = join(BLANK, (yield from writer.piece(BLANK, max_tokens=min(self.chunk, limit))))
+        trace = join(
+            BLANK, (yield from writer.piece(BLANK, max_tokens=min(self.chunk_tokens, limit)))
+        )
         errors: list[BaseException] = []
-        for written in range(self.chunk, limit, self.chunk):
+        for written in range(self.chunk_tokens, limit, self.chunk_tokens):
             if trace.finish_reason != "length":
                 break
-            more = writer.piece(trace, max_tokens=min(self.chunk, limit - written))
+            more = writer.piece(trace, max_tokens=min(self.chunk_tokens, limit - written))
             branches: list[Steps[Any]] = [is_settled(trace), more]
             results = yield from run_parallel(
                 branches, until=lambda results: results[0] is True, return_exceptions=True

@@ -72,6 +72,7 @@ class Judge:
         self._sampling = check_sampling("Judge", defaults | sampling)
 
     def rate(self, task: RewardTask) -> Steps[float]:
+        """The mean rating. In a method of your own, write `yield from judge.rate(task)`."""
         question = fill(self._template, prompt=as_text(task.prompt), response=task.response)
         ask = GenerationTask(prompt=question, **{**self._sampling, "data": task.data})
         outcomes = yield from run_parallel([ask] * self._n, return_exceptions=True)

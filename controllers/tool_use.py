@@ -2,17 +2,29 @@
 
 import reprlib
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any
 
 from pydantic_core import to_json
 
-from scaffold.controllers.method import Method, as_output
+from scaffold import (
+    BudgetExceeded,
+    CallTask,
+    ConfigError,
+    GenerationTask,
+    ScaffoldingOutput,
+    Steps,
+    ToolCall,
+    ToolCallTask,
+    ToolListTask,
+    run,
+    run_parallel,
+)
+from scaffold.controllers.method import Count, Inner, Method, as_output
 from scaffold.controllers.sample import Sample
-from scaffold.core.controller import AnyController, Steps, check_controller, run, run_parallel
-from scaffold.core.errors import BudgetExceeded, ConfigError, check_count, check_seconds, describe
-from scaffold.core.results import ScaffoldingOutput, ToolCall
-from scaffold.core.tasks import CallTask, GenerationTask, Tag, ToolCallTask, ToolListTask
+from scaffold.core.errors import check_seconds, describe
+from scaffold.core.tasks import Tag
 from scaffold.core.tools import FunctionTool, Schema, assistant_turn, check_arguments, tools_by_name
 
 Source = Callable[..., Any] | Tag
@@ -33,21 +45,20 @@ class ToolUse(Method):
         tool_timeout: Seconds after which a call has failed.
     """
 
-    inner: AnyController = field(default_factory=Sample)
+    inner: Inner = field(default_factory=Sample)
     _: KW_ONLY
     tools: Source | Sequence[Source] = "tools"
-    max_turns: int = 8
+    max_turns: Count = 8
     tool_timeout: float | None = 60.0
 
     def __post_init__(self) -> None:
         if isinstance(self.inner, list | tuple):
             raise ConfigError("Pass the tools by name: ToolUse(tools=[...]).")
-        check_controller("inner", self.inner)
-        check_count("max_turns", self.max_turns)
+        object.__setattr__(self, "tools", _read_sources(self.tools))
+        check_seconds("tool_timeout", self.tool_timeout)
+        super().__post_init__()
         if self.max_turns == 1:
             raise ConfigError("max_turns must be at least 2: one to call a tool, one to answer.")
-        check_seconds("tool_timeout", self.tool_timeout)
-        object.__setattr__(self, "tools", _read_sources(self.tools))
 
     def generate(self, prompt: Any, **kwargs: Any) -> Steps[ScaffoldingOutput]:
         box = _Toolbox(kwargs.get("data"))
@@ -138,8 +149,9 @@ def _read_sources(tools: Any) -> tuple[FunctionTool | Tag, ...]:
 
 def _as_text(result: object) -> str:
     if isinstance(result, BaseException):
-        return f"Error: {describe(result)}"
-    try:
-        return result if isinstance(result, str) else to_json(result).decode()
-    except ValueError:
-        return str(result)
+        result = f"Error: {describe(result)}"
+    elif not isinstance(result, str):
+        with suppress(ValueError):
+            result = to_json(result).decode()
+    # A file name can hold a lone surrogate, which no worker takes in a prompt.
+    return str(result).encode(errors="backslashreplace").decode()

@@ -4,10 +4,10 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
-from scaffold import Generation, ScaffoldingOutput, Steps
+from scaffold import ConfigError, Generation, ScaffoldingOutput, Steps
 from scaffold.controllers.judge import Judge
 from scaffold.controllers.method import Count, Text, as_output
-from scaffold.controllers.scorers import Scorer
+from scaffold.controllers.scorers import Scorer, SelfConfidence
 from scaffold.controllers.templates import as_text, check_template, fill
 from scaffold.controllers.tree import ROOT, Node, Search, Tree, best
 
@@ -65,33 +65,46 @@ class TreeOfThoughts(Search):
     def __post_init__(self) -> None:
         super().__post_init__()
         check_template("propose", self.propose, "steps")
+        if isinstance(self.scorer, SelfConfidence):
+            raise ConfigError(
+                "SelfConfidence cannot score a thought, which is one line of a longer reply. "
+                "Give TreeOfThoughts a Judge, a function or a worker's tag."
+            )
 
     def generate(self, prompt: Any, **kwargs: Any) -> Steps[ScaffoldingOutput]:
         tree = Tree(self, prompt, kwargs)
         states = [ROOT]
         for _ in range(self.max_steps):
-            asks = (self._thoughts(prompt, s, kwargs) for s in states for _ in range(self.samples))
-            thoughts = {
+            replies = yield from tree.gather(
+                self._ask(prompt, state, kwargs) for state in states for _ in range(self.samples)
+            )
+            thoughts = {  # A thought that a state is offered twice is valued once.
                 (state.draft.raw_text, thought): state
-                for state, reply in (yield from tree.gather(asks))
-                for thought in reply
+                for state, reply in replies
+                for thought in _thoughts(reply)[: self.m]
             }
             children = yield from tree.gather(
                 tree.child(state, Generation(text=thought + self.separator), done=False)
                 for (_, thought), state in thoughts.items()
             )
-            states = best(children, self.b) or states
             if not children:
                 break
+            states = best(children, self.b)
         answers = yield from tree.extend(states * self.samples, to_end=True)
+        if tree.starved and replies and not answers and states == [ROOT]:
+            # The tokens went on a list that holds no thought. The answer is empty, as a sample's
+            # is when they end before its first word.
+            return tree.conclude([Node(ROOT.output)])
         return tree.conclude(answers or states)
 
-    def _thoughts(
+    def _ask(
         self, prompt: Any, state: Node, kwargs: dict[str, Any]
-    ) -> Steps[tuple[Node, list[str]]]:
+    ) -> Steps[tuple[Node, ScaffoldingOutput]]:
         question = fill(self.propose, prompt=as_text(prompt), steps=state.draft.raw_text)
-        reply = as_output((yield from self.inner(question, **kwargs)))
-        lines = [_BULLET.sub("", line.strip()) for line in reply.text.splitlines() if line.strip()]
-        if reply.cut_short and len(lines) > 1:
-            lines.pop()
-        return state, lines[: self.m]
+        return state, as_output((yield from self.inner(question, **kwargs)))
+
+
+def _thoughts(reply: ScaffoldingOutput) -> list[str]:
+    """The lines of a list. If it was cut, its last line counts only when there is no other."""
+    lines = [_BULLET.sub("", line.strip()) for line in reply.text.splitlines() if line.strip()]
+    return lines[:-1] if reply.cut_short and len(lines) > 1 else lines

@@ -20,9 +20,9 @@ SMALL = {
     "particle-filter": STEPS,
     "mcts": STEPS | {"m": 2},
     "tot": {"b": 1, "m": 2, "max_steps": 1, "scorer": "reward"},
-    "deepconf": {"n": 4, "warmup": 2, "window": 3, "keep": 50},
-    "dynasor": {"chunk": 4, "probe_tokens": 4},
-    "budget-forcing": {"min_thinking": 6},
+    "deepconf": {"n": 4, "warmup": 2, "window_tokens": 3, "keep": 50},
+    "dynasor": {"chunk_tokens": 4, "probe_tokens": 4},
+    "budget-forcing": {"min_thinking_tokens": 6},
     "self-refine": {"max_rounds": 1, "critique_tokens": 6},
 }
 
@@ -120,7 +120,9 @@ def test_good_enough_stops_the_other_samples(tiny):
 
 def test_deepconf_stops_the_traces_that_it_cuts(tiny):
     sample = Sample(max_tokens=200, ignore_eos=True)
-    method = DeepConf(sample, n=14, warmup=6, window=4, top_logprobs=2, extract=lambda text: None)
+    method = DeepConf(
+        sample, n=14, warmup=6, window_tokens=4, top_logprobs=2, extract=lambda text: None
+    )
     output, tokens = generated(tiny, method)
     later = [trace.generation for trace in output.candidates[6:]]
     saved = sum(200 - trace.usage.completion_tokens for trace in later)

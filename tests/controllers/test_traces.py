@@ -36,7 +36,7 @@ def test_deepconf_cuts_below_the_warm_up_percentile_and_weighs_the_rest():
         trace("2", 1, 9, 9),  # One low token is not a full window.
         trace("1", 3),  # Too short to be cut, and too low to vote.
     ]
-    run = run_scripted(DeepConf(n=7, warmup=4, keep=50, window=2), "q", script)
+    run = run_scripted(DeepConf(n=7, warmup=4, keep=50, window_tokens=2), "q", script)
     traces = run.output.candidates
     assert [each.score for each in traces] == [2, 4, 6, 8, 4.5, 5, 3]
     assert [each.answer for each in traces] == [None, None, "2", "3", None, "2", None]
@@ -68,7 +68,7 @@ def dynasor(probes, method=None, **kwargs):
     def model(task):
         return next(replies) if (task.prefix or "").endswith(r"\boxed{") else " hm" * 99
 
-    return run_scripted(method or Dynasor(chunk=4), "q", model, **kwargs)
+    return run_scripted(method or Dynasor(chunk_tokens=4), "q", model, **kwargs)
 
 
 @pytest.mark.parametrize(
@@ -92,7 +92,7 @@ def test_dynasor_stops_when_three_sure_probes_agree(probes):
 
 
 def test_a_probe_shares_the_context_but_not_the_sampling():
-    method = Dynasor(Sample(system="Be brief.", worker_tag="big"), chunk=4)
+    method = Dynasor(Sample(system="Be brief.", worker_tag="big"), chunk_tokens=4)
     run = dynasor(["5}", "6}"], method, max_tokens=10, temperature=1.5, top_k=3, data=1)
     chunks, probe = run.tasks[::2], run.tasks[1]
     assert [(task.max_tokens, task.temperature) for task in chunks] == [
@@ -108,17 +108,17 @@ def test_a_probe_shares_the_context_but_not_the_sampling():
 
 def test_a_trace_that_ends_by_itself_gives_its_own_answer():
     script = ["<think>a b c", "5}", "</think>So 6"]
-    output = run_scripted(Dynasor(chunk=2), "q", script).output
+    output = run_scripted(Dynasor(chunk_tokens=2), "q", script).output
     assert (output.text, output.answer, output.generation.reasoning) == ("So 6", "6", "a b")
 
 
 def test_a_vote_over_dynasor_runs():
-    method = MajorityVote(Dynasor(chunk=4, agree=1), n=3)
+    method = MajorityVote(Dynasor(chunk_tokens=4, agree=1), n=3)
     assert dynasor(["1}", "2}", "2}"], method).output.answer == "2"
 
 
 def test_at_the_cap_the_thought_is_closed_and_the_answer_asked_for():
-    run = run_scripted(BudgetForcing(max_thinking=3), "q", ["<think>a b c d e", " 42"])
+    run = run_scripted(BudgetForcing(max_thinking_tokens=3), "q", ["<think>a b c d e", " 42"])
     assert run.tasks[1].prefix == "<think>a b c\n</think>\n\nFinal Answer:"
     assert (run.output.text, run.output.answer, run.output.cut_short) == (
         "Final Answer: 42",
@@ -129,7 +129,7 @@ def test_at_the_cap_the_thought_is_closed_and_the_answer_asked_for():
 
 def test_below_the_floor_the_end_mark_gives_way_to_wait():
     script = ["<think>a\n</think>1", ", b</think>2", ", c d e</think>3", "So 4"]
-    run = run_scripted(BudgetForcing(min_thinking=8, max_thinking=20), "q", script)
+    run = run_scripted(BudgetForcing(min_thinking_tokens=8, max_thinking_tokens=20), "q", script)
     assert [task.prefix for task in run.tasks[1:]] == [
         "<think>a\nWait",
         "<think>a\nWait, b Wait",
@@ -146,7 +146,9 @@ def test_a_thought_that_the_template_opened():
 
 def test_a_model_without_thoughts():
     assert run_scripted(BudgetForcing(), "q", ["So 4"]).output.text == "So 4"
-    run = run_scripted(BudgetForcing(min_thinking=99, max_waits=1), "q", ["So 4.", ", it is 5."])
+    run = run_scripted(
+        BudgetForcing(min_thinking_tokens=99, max_waits=1), "q", ["So 4.", ", it is 5."]
+    )
     assert run.output.text == "So 4. Wait, it is 5."
     run = run_scripted(BudgetForcing(), "q", ["a b c d e f g h i", " 5"], max_tokens=8)
     assert [task.max_tokens for task in run.tasks] == [6, 2]

@@ -1,4 +1,5 @@
 import asyncio
+import os
 import sys
 import threading
 
@@ -75,6 +76,13 @@ def test_each_kind_of_failure_costs_one_call():
     assert lines[3].startswith("Error: Wrong arguments for add: a: Input should be a valid integer")
     assert "c: Extra inputs" in lines[3]
     assert lines[4] == "3"
+
+
+def test_a_result_that_is_not_valid_unicode_is_escaped():
+    def name():
+        return os.fsdecode(b"caf\xe9")
+
+    assert ask(ToolUse(tools=name), scripted(calls(("name", {})))).text == r"caf\udce9"
 
 
 def test_a_tool_that_hangs_costs_one_call():

@@ -1,14 +1,14 @@
 """Tools for a local model: a layer above the engine, which knows only text and JSON schemas.
 
-A chat template that can show tools, calls and results does so, and the model writes its calls as
-it was trained to. For any other, the tools are described in the prompt and the reply is held to a
-JSON schema, since such models rarely write a well-formed call unaided.
+A template does not say what it can do, so it is tried on a made-up chat. If it shows tools, calls
+and results, the model writes its calls as it was trained to, and `tool_formats` reads them. Any
+other model gets `described_tools`.
 """
 
 import hashlib
-import json
 import re
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -16,19 +16,15 @@ from typing import Any
 from scaffold.core.errors import ConfigError
 from scaffold.core.results import Generation, ToolCall
 from scaffold.core.tasks import GenerationTask, Message
-from scaffold.core.tools import Schema, json_schema_of, to_json, tool_schema, tools_by_name
+from scaffold.core.tools import Schema, assistant_turn, json_schema_of, tools_by_name
+from scaffold.workers.described_tools import as_plain_turns, instructions, parse_reply, reply_schema
 from scaffold.workers.tool_formats import MALFORMED, Tools, as_call, parse_calls
 
 Parser = Callable[[str], tuple[str, list[ToolCall]]]
 
-_INSTRUCTIONS = """You can call these tools:
-{tools}
-
-Reply with one JSON object. To call a tool, write {{"name": <tool>, "arguments": {{...}}}}. \
-When you know the answer, write {{"answer": <{answer}>}}."""
-
-_ANSWER = re.compile(r'\s*\{\s*"answer"\s*:\s*')
-_WHOLE_CHARACTERS = re.compile(r'"(?:[^"\\]|\\u[0-9a-fA-F]{4}|\\[^u])*')
+_PROBE_KEY = {"type": "object", "properties": {"key": {"type": "string", "description": "."}}}
+_PROBE = tools_by_name([{"name": "probe", "description": "probe-tool", "parameters": _PROBE_KEY}])
+_PROBE_CALLS = [ToolCall(name="probe", arguments={"key": f"probe-{n}"}, id=n * 9) for n in "12"]
 
 
 @dataclass(frozen=True)
@@ -39,22 +35,27 @@ class ToolPlan:
         messages: The chat to render, `system` included.
         tools: For `apply_chat_template`.
         json_schema: What the engine must enforce. It covers the task's own `json_schema`.
+        parse: Splits a reply into its text and its calls.
+        parse_cut: Does so for a reply that ran out of tokens, if `parse` is not fit for one.
     """
 
     messages: list[Message]
     tools: list[Schema] | None
     json_schema: Schema | None
-    parse: Parser | None
+    parse: Parser | None = None
+    parse_cut: Parser | None = None
 
     def finish(self, generation: Generation) -> Generation:
         """Move the calls from the generation's text to its `tool_calls`."""
         if self.parse is None:
             return generation
-        text, calls = self.parse(generation.text)
+        is_cut = generation.finish_reason == "length"
+        parse = self.parse_cut if is_cut and self.parse_cut else self.parse
+        text, calls = parse(generation.text)
         update: dict[str, Any] = {"text": text}
         if not generation.text and " to=functions." in (generation.reasoning or ""):
             # gpt-oss goes from its thought to a call without the mark that opens an answer.
-            update["reasoning"], calls = self.parse(generation.reasoning or "")
+            update["reasoning"], calls = parse(generation.reasoning or "")
         if calls:
             update["tool_calls"] = [
                 call.model_copy(update={"id": _call_id(self.messages, generation.raw_text, index)})
@@ -84,180 +85,148 @@ def prepare(task: GenerationTask, tokenizer: Any) -> ToolPlan:
     answer = None if task.json_schema is None else json_schema_of(task.json_schema)
     messages = list(_for_templates(task.messages))
     # A schema on the model's own format would forbid every call.
-    if not (tools and answer is not None) and _knows_tools(tokenizer):
-        parse = partial(_parse_native, tokenizer, tools) if tools else None
-        return ToolPlan(messages, list(tools.values()) or None, answer, parse)
+    if not (tools and answer is not None) and _knows_tools(tokenizer, offered=bool(tools)):
+        return _native_plan(tokenizer, messages, tools, answer)
 
-    messages = _as_plain_turns(messages, has_tools=bool(tools), is_text=answer is None)
+    messages = as_plain_turns(messages, has_tools=bool(tools), is_text=answer is None)
     if not tools:
-        return ToolPlan(messages, None, answer, None)
+        return ToolPlan(messages, None, answer)
     if task.prefix:
         raise ConfigError("This model's tool calls are held to a schema, so they take no prefix.")
-    instructions = _INSTRUCTIONS.format(
-        tools="\n".join(to_json(tool["function"]) for tool in tools.values()),
-        answer="text" if answer is None else f"a value with the schema {to_json(answer)}",
-    )
-    messages = _instruct(messages, instructions, tokenizer)
-    parse = partial(_parse_described, tools, answer is None)
+    messages = _instruct(tokenizer, messages, instructions(tools, answer))
     schema = reply_schema(tools, {"type": "string"} if answer is None else answer)
-    return ToolPlan(messages, None, schema, parse)
+    return ToolPlan(messages, None, schema, partial(parse_reply, tools, answer is None))
+
+
+def _native_plan(
+    tokenizer: Any, messages: list[Message], tools: Tools, answer: Schema | None
+) -> ToolPlan:
+    # Llama 3 refuses two calls in a turn, and gpt-oss shows only the first.
+    has_several = any(len(turn.get("tool_calls", ())) > 1 for turn in messages)
+    if has_several and not _shows(tokenizer, _PROBE_CALLS, _PROBE):
+        messages = _one_call_a_turn(messages)
+    if not tools:
+        return ToolPlan(messages, None, answer)
+    # OpenAI's form may lack a description. transformers' never does, and templates rely on that.
+    shown = [
+        {**tool, "function": {"name": name, "description": "", **tool["function"]}}
+        for name, tool in tools.items()
+    ]
+    # A response_template closes what is open at the end, so half a call would pass for a whole one.
+    parse_cut = partial(parse_calls, tools=tools)
+    return ToolPlan(messages, shown, answer, partial(_parse_native, tokenizer, tools), parse_cut)
 
 
 def _for_templates(messages: list[Message]) -> Iterator[Message]:
-    """OpenAI's messages as templates expect them: parsed arguments, named results, no None."""
-    names = {}
+    """OpenAI's messages as templates expect them: text, parsed arguments, named results."""
+    names: dict[str, str] = {}
     for turn in messages:
         turn = {key: value for key, value in turn.items() if value is not None}
-        turn.setdefault("content", "")
-        calls = []
-        for call in turn.pop("tool_calls", ()):
-            try:
-                function = as_call(call["function"]).model_dump(exclude={"id"})
-            except (*MALFORMED, KeyError):
-                raise ConfigError(
-                    "A past tool call needs a 'function' with a 'name' and 'arguments' that are "
-                    f"a JSON object; got {str(call)[:200]}"
-                ) from None
-            names[call.get("id")] = function["name"]
-            calls.append({"type": "function", **call, "function": function})
+        turn["content"] = _as_text(turn.get("content", ""))
+        calls = [_past_call(call) for call in turn.pop("tool_calls", ())]
         if calls:
             turn["tool_calls"] = calls
+            names |= {call["id"]: call["function"]["name"] for call in calls}
         if turn["role"] == "tool":
-            turn.setdefault("name", names.get(turn.get("tool_call_id"), "the tool"))
+            turn["tool_call_id"] = _short_id(turn.get("tool_call_id"))
+            turn.setdefault("name", names.get(turn["tool_call_id"], "the tool"))
         yield turn
 
 
-def _render(tokenizer: Any, messages: list[Message], **options: Any) -> str:
-    """The rendered chat, or "" if the template refuses it."""
+def _past_call(call: Any) -> Schema:
     try:
-        return str(tokenizer.apply_chat_template(messages, tokenize=False, **options))
+        function = as_call(call["function"]).model_dump(exclude={"id"})
+    except (*MALFORMED, KeyError):
+        raise ConfigError(
+            "A past tool call needs a 'function' with a 'name' and 'arguments' that are "
+            f"a JSON object; got {str(call)[:200]}"
+        ) from None
+    return {"type": "function", "id": _short_id(call.get("id")), "function": function}
+
+
+def _as_text(content: Any) -> Any:
+    """OpenAI's content parts as one text, if they are all text."""
+    if isinstance(content, list) and all(isinstance(p, dict) and "text" in p for p in content):
+        return "".join(part["text"] for part in content)
+    return content
+
+
+def _one_call_a_turn(messages: list[Message]) -> list[Message]:
+    """The same chat, with each call as a turn of its own that its result follows."""
+    exchanges: list[list[Message]] = []
+    unanswered: list[list[Message]] = []
+    for turn in messages:
+        if calls := turn.get("tool_calls"):
+            speakers = [turn, *[{"role": "assistant", "content": ""}] * (len(calls) - 1)]
+            unanswered = [[s | {"tool_calls": [c]}] for s, c in zip(speakers, calls, strict=True)]
+            exchanges += unanswered
+            continue
+        ids = [exchange[0]["tool_calls"][0]["id"] for exchange in unanswered]
+        if turn.get("tool_call_id") in ids:
+            unanswered.pop(ids.index(turn["tool_call_id"])).append(turn)
+        else:
+            exchanges.append([turn])
+    return [turn for exchange in exchanges for turn in exchange]
+
+
+def _instruct(tokenizer: Any, messages: list[Message], text: str) -> list[Message]:
+    """The chat with `text` in its system turn, or in its first if the template shows none."""
+    first, *rest = messages
+    if first["role"] == "system":
+        return [{**first, "content": f"{first['content']}\n\n{text}"}, *rest]
+    system = {"role": "system", "content": text}
+    if text in _render(tokenizer, [system, {"role": "user", "content": "."}], None):
+        return [system, *messages]
+    return [{**first, "content": f"{text}\n\n{first['content']}"}, *rest]
+
+
+def _knows_tools(tokenizer: Any, *, offered: bool) -> bool:
+    """Whether the template shows a tool and a result, and writes a call that we can read back."""
+    call = _PROBE_CALLS[0]
+    chat = _probe_chat([call])
+    prompt = _render(tokenizer, chat[:1], _PROBE, add_generation_prompt=True)
+    # Hermes and Command R have a second template, without calls, for when no tool is offered.
+    if "probe-tool" not in prompt or not _shows(tokenizer, [call], _PROBE if offered else None):
+        return False
+    written = _render(tokenizer, chat[:2], _PROBE).removeprefix(prompt)
+    _, read = _parse_native(tokenizer, _PROBE, written.rpartition("probe-question")[2])
+    return read == [call.model_copy(update={"id": None})]
+
+
+def _shows(tokenizer: Any, calls: list[ToolCall], tools: Tools | None) -> bool:
+    """Whether the template shows each of these calls in one turn, and a result."""
+    text = _render(tokenizer, _probe_chat(calls), tools)
+    return "probe-result" in text and all(call.arguments["key"] in text for call in calls)
+
+
+def _probe_chat(calls: list[ToolCall]) -> list[Message]:
+    question = {"role": "user", "content": "probe-question"}
+    results = [{"role": "tool", "content": "probe-result", "tool_call_id": c.id} for c in calls]
+    return list(_for_templates([question, assistant_turn("", calls), *results]))
+
+
+def _render(tokenizer: Any, messages: list[Message], tools: Tools | None, **options: Any) -> str:
+    """The rendered chat, or "" if the template refuses it."""
+    shown = None if tools is None else list(tools.values())
+    try:
+        return str(tokenizer.apply_chat_template(messages, tools=shown, tokenize=False, **options))
     except Exception:  # A template can raise anything.
         return ""
 
 
-def _knows_tools(tokenizer: Any) -> bool:
-    """Whether the template shows a tool and a result, and writes a call that we can read back."""
-    parameters = {"type": "object", "properties": {"key": {"type": "string", "description": "."}}}
-    tool = tool_schema({"name": "probe", "description": "probe-tool", "parameters": parameters})
-    call = ToolCall(name="probe", arguments={"key": "value"})
-    past = {"id": "123456789", "type": "function", "function": call.model_dump(exclude={"id"})}
-    chat: list[Message] = [
-        {"role": "user", "content": "probe-question"},
-        {"role": "assistant", "content": "", "tool_calls": [past]},
-        {"role": "tool", "content": "probe-result", "name": "probe", "tool_call_id": past["id"]},
-    ]
-    render = partial(_render, tokenizer, tools=[tool])
-    prompt = render(chat[:1], add_generation_prompt=True)
-    if "probe-tool" not in prompt or "probe-result" not in render(chat):
-        return False
-    reply = render(chat[:2]).removeprefix(prompt).rpartition("probe-question")[2]
-    return _parse_native(tokenizer, {"probe": tool}, reply)[1] == [call]
-
-
 def _parse_native(tokenizer: Any, tools: Tools, text: str) -> tuple[str, list[ToolCall]]:
     if getattr(tokenizer, "response_template", None):  # The model's makers say how to parse it.
-        try:
+        with suppress(*MALFORMED, KeyError):
             reply = tokenizer.parse_response(text, prefix="", tools=list(tools.values()))
             if calls := [as_call(call["function"]) for call in reply.get("tool_calls") or ()]:
                 return reply.get("content") or "", calls
-        except (*MALFORMED, KeyError):
-            pass
     return parse_calls(text, tools)
 
 
-def _as_plain_turns(messages: list[Message], *, has_tools: bool, is_text: bool) -> list[Message]:
-    """Past calls and results as text.
-
-    A small model copies its past turns. So where it has no tools, a call is shown with its result
-    and not as a turn of its own.
-    """
-    turns: list[Message] = []
-    labels: dict[str | None, str] = {}
-    for turn in messages:
-        role, content = turn["role"], turn["content"]
-        if role == "tool":
-            label = labels.get(turn.get("tool_call_id"), turn["name"])
-            role, content = "user", f"Result of {label}: {content}"
-        elif "tool_calls" in turn and has_tools:
-            lines = [content, *(to_json(call["function"]) for call in turn["tool_calls"])]
-            content = "\n".join(filter(None, lines))
-        elif "tool_calls" in turn:
-            labels = {call["id"]: _label(call) for call in turn["tool_calls"] if call.get("id")}
-            if not content:
-                continue
-        elif role == "assistant" and has_tools and is_text:
-            content = to_json({"answer": content})
-        if turns and turns[-1]["role"] == role:  # Some templates insist that roles alternate.
-            content = f"{turns.pop()['content']}\n{content}"
-        turns.append({"role": role, "content": content})
-    return turns
-
-
-def _label(call: Schema) -> str:
-    function = call["function"]
-    given = ", ".join(f"{key}={to_json(value)}" for key, value in function["arguments"].items())
-    return f"{function['name']}({given})"
-
-
-def _instruct(messages: list[Message], instructions: str, tokenizer: Any) -> list[Message]:
-    first, *rest = messages
-    if first["role"] == "system":
-        return [{**first, "content": f"{first['content']}\n\n{instructions}"}, *rest]
-    system = {"role": "system", "content": instructions}
-    if instructions in _render(tokenizer, [system, {"role": "user", "content": "."}]):
-        return [system, *messages]
-    return [{**first, "content": f"{instructions}\n\n{first['content']}"}, *rest]
-
-
-def reply_schema(tools: Tools, answer: Schema | None) -> Schema:
-    """One call of any tool or, unless that is None, an `answer`."""
-    replies: list[Schema] = [
-        {"name": {"const": name}, "arguments": {"type": "object", **tool["function"]["parameters"]}}
-        for name, tool in tools.items()
-    ]
-    if answer is not None:
-        replies.append({"answer": answer})
-    return {
-        "anyOf": [
-            {
-                "type": "object",
-                "properties": {
-                    key: _move(schema, f"#/anyOf/{index}/properties/{key}")
-                    for key, schema in fields.items()
-                },
-                "required": list(fields),
-                "additionalProperties": False,
-            }
-            for index, fields in enumerate(replies)
-        ]
-    }
-
-
-def _move(schema: Any, root: str) -> Any:
-    """The schema with its references rewritten for its new place inside another."""
-    if isinstance(schema, list):
-        return [_move(item, root) for item in schema]
-    if not isinstance(schema, dict):
-        return schema
-    moved = {key: _move(value, root) for key, value in schema.items()}
-    if isinstance(target := moved.get("$ref"), str) and target.partition("/")[0] == "#":
-        moved["$ref"] = root + target[1:]
-    return moved
-
-
-def _parse_described(tools: Tools, is_text: bool, reply: str) -> tuple[str, list[ToolCall]]:
-    opening = _ANSWER.match(reply)
-    if opening is None:
-        return parse_calls(reply, tools)
-    answer = reply[opening.end() :]
-    if is_text:  # The string may have been cut anywhere, even within an escape.
-        string = _WHOLE_CHARACTERS.match(answer)
-        text = json.loads(f'{string.group()}"', strict=False) if string else ""
-        return text.encode(errors="ignore").decode(), []
-    try:
-        return answer[: json.JSONDecoder().raw_decode(answer)[1]], []
-    except ValueError:
-        return answer, []
+def _short_id(given: object) -> str:
+    """A past call's id in the shape of ours. The chat may have begun on another worker."""
+    is_ours = isinstance(given, str) and re.fullmatch(r"[0-9A-Za-z]{9}", given)
+    return str(given) if is_ours else _call_id(given)
 
 
 def _call_id(*position: object) -> str:

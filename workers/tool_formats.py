@@ -1,9 +1,15 @@
-"""How model families write a tool call. What is read here is only parsed, never evaluated."""
+"""How model families write a tool call. What is read here is only parsed, never evaluated.
+
+A format is a pattern that opens a call, and a reader for what follows. The text is read once, from
+left to right, so a mark within an argument is only text. Reading ends at a marked call that is
+malformed or cut short, since what comes after it may be the inside of an argument.
+"""
 
 import ast
 import json
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
+from contextlib import suppress
 from typing import Any
 
 from scaffold.core.results import ToolCall
@@ -13,110 +19,147 @@ Tools = Mapping[str, Schema]
 Reader = Callable[[re.Match[str], Tools], tuple[list[ToolCall], int]]
 """Reads the calls that a match opens, and says where they end. Raises if they are malformed."""
 
-MALFORMED = (ValueError, SyntaxError, TypeError, RecursionError)
+# Python's parser answers deep nesting with a MemoryError.
+MALFORMED = (ValueError, SyntaxError, TypeError, OverflowError, RecursionError, MemoryError)
 
 _NAME = r"(?P<name>[\w.\-]+)"
 _DECODER = json.JSONDecoder(strict=False)  # Models put real line breaks into strings.
-_SPACE = re.compile(r"[\s;]*")
+_NEXT_OBJECT = re.compile(r"[\s;]*(?=\{)")
 _PARAMETER = re.compile(
-    r"<parameter=([^>]+)>\n?(.*?)\n?</parameter>"
-    r"|<arg_key>(.*?)</arg_key>\s*<arg_value>(.*?)</arg_value>",
+    r"\s*(?:<parameter=([^<>]+)>\n?(.*?)\n?</parameter>"
+    r"|<arg_key>([^<>]+)</arg_key>\s*<arg_value>(.*?)</arg_value>)",
     re.DOTALL,
+)
+_TAGS_END = re.compile(r"\s*(?:</function>|</tool_call>)")
+_LIST = re.compile(r".*?\](?=\s*<\|)|.*\]", re.DOTALL)
+_JSON_WORDS = {"true": True, "false": False, "null": None}
+_CLOSING = re.compile(
+    r"(?:\s*(?:</tool_call>|(?:```\s*)?<\uff5ctool▁calls?▁end\uff5c>"
+    r"|<\|(?:call|eom_id|python_end|tool_call_end)\|>))+"
 )
 
 
 def parse_calls(text: str, tools: Tools) -> tuple[str, list[ToolCall]]:
-    """Split an answer into what it says first and the calls. A malformed call stays text."""
-    for opening, read in _FORMATS:
-        found = list(_scan(text, opening, read, tools))
-        if found:
-            return text[: found[0][0]].rstrip(), [call for _, call in found]
-    return text, []
-
-
-def _scan(
-    text: str, opening: re.Pattern[str], read: Reader, tools: Tools
-) -> Iterator[tuple[int, ToolCall]]:
+    """Split an answer into its text and its calls. Whatever is not a whole call stays text."""
+    openings = [(match, read) for opening, read in _FORMATS for match in opening.finditer(text)]
+    said: list[str] = []
+    calls: list[ToolCall] = []
     position = 0
-    while match := opening.search(text, position):
+    for match, read in sorted(openings, key=lambda pair: pair[0].start()):
+        if match.start() < position:
+            continue
+        is_marked = bool(match.group().strip())
         try:
-            calls, position = read(match, tools)
+            found, end = read(match, tools)
         except MALFORMED:
-            calls, position = [], match.end() + 1
+            if is_marked:
+                break
+            continue
         # With no mark before it, JSON or Python is a call only if it names a tool.
-        if match.group().strip() or all(call.name in tools for call in calls):
-            yield from ((match.start(), call) for call in calls)
+        if found and (is_marked or all(call.name in tools for call in found)):
+            said.append(text[position : match.start()])
+            calls += found
+            position = closing.end() if (closing := _CLOSING.match(text, end)) else end
+    return ("".join([*said, text[position:]]).rstrip(), calls) if calls else (text, [])
 
 
 def as_call(value: Any) -> ToolCall:
+    """The call in an object with a `name`, and `arguments` or `parameters`."""
     if not isinstance(value, dict):
         raise ValueError("A call is an object.")
     arguments = value.get("arguments", value.get("parameters"))
     if isinstance(arguments, str):
         arguments = _DECODER.decode(arguments)
-    if arguments is None and value.keys() <= {"name", "arguments", "parameters"}:
+    if arguments is None and value.keys() <= {"name", "arguments", "parameters", "id", "type"}:
         arguments = {}
-    return ToolCall.model_validate({"name": value.get("name"), "arguments": arguments})
+    return _call(value.get("name"), arguments)
+
+
+def _call(name: Any, arguments: Any) -> ToolCall:
+    return ToolCall.model_validate(_strict({"name": name, "arguments": arguments}))
+
+
+def _strict(value: Any) -> Any:
+    """The value as JSON holds it. NaN or half a surrogate pair would fail whoever sends it on."""
+    return json.loads(json.dumps(value, allow_nan=False, ensure_ascii=False).encode())
 
 
 def _objects(match: re.Match[str], tools: Tools) -> tuple[list[ToolCall], int]:
     """`{"name": ..., "arguments": ...}`, alone, in a list or in a row."""
-    text, end = match.string, match.end()
-    calls: list[ToolCall] = []
-    while not calls or text.startswith("{", end):
-        value, end = _DECODER.raw_decode(text, end)
-        calls += map(as_call, value if isinstance(value, list) else [value])
-        if gap := _SPACE.match(text, end):
-            end = gap.end()
+    value, end = _DECODER.raw_decode(match.string, match.end())
+    calls = [as_call(each) for each in (value if isinstance(value, list) else [value])]
+    with suppress(*MALFORMED):
+        while gap := _NEXT_OBJECT.match(match.string, end):
+            value, after = _DECODER.raw_decode(match.string, gap.end())
+            calls.append(as_call(value))
+            end = after
     return calls, end
 
 
 def _named_object(match: re.Match[str], tools: Tools) -> tuple[list[ToolCall], int]:
     """The name in the opening, and then the arguments as JSON."""
     arguments, end = _DECODER.raw_decode(match.string, match.end())
-    return [ToolCall(name=match["name"], arguments=arguments)], end
+    return [_call(match["name"], arguments)], end
 
 
 def _tags(match: re.Match[str], tools: Tools) -> tuple[list[ToolCall], int]:
     """A tag for each argument. Nothing is quoted, so only the schema can tell 7 from "7"."""
-    end = match.string.index("</tool_call>", match.end())
     schema = tools.get(match["name"], {}).get("function", {}).get("parameters", {})
-    arguments = {}
-    for groups in _PARAMETER.findall(match.string, match.end(), end):
-        key, value = groups[:2] if groups[0] else groups[2:]
-        arguments[key] = _typed(value, schema.get("properties", {}).get(key))
-    return [ToolCall(name=match["name"], arguments=arguments)], end
+    arguments, end = {}, match.end()
+    while parameter := _PARAMETER.match(match.string, end):
+        key, value = parameter.group(1, 2) if parameter[1] else parameter.group(3, 4)
+        arguments[key] = _typed(value, _types((schema.get("properties") or {}).get(key)))
+        end = parameter.end()
+    if not (closing := _TAGS_END.match(match.string, end)):
+        raise ValueError("The call does not end after its last whole argument.")
+    return [_call(match["name"], arguments)], closing.end()
 
 
-def _typed(text: str, schema: Any) -> Any:
-    options = schema.get("anyOf", [schema]) if isinstance(schema, dict) else []
-    if any("string" in option.get("type", "") for option in options if isinstance(option, dict)):
-        return text
-    try:
-        return _DECODER.decode({"True": "true", "False": "false", "None": "null"}.get(text, text))
-    except MALFORMED:
-        return text
+def _types(schema: Any) -> list[Any]:
+    if not isinstance(schema, dict):
+        return []
+    own = schema.get("type")
+    options = [*schema.get("anyOf", ()), *schema.get("oneOf", ())]
+    nested = [kind for option in options for kind in _types(option)]
+    return (own if isinstance(own, list) else [own]) + nested
+
+
+def _typed(text: str, types: list[Any]) -> Any:
+    if "string" in types:
+        return None if "null" in types and text in ("null", "None") else text
+    with suppress(*MALFORMED):
+        return _strict(_DECODER.decode(text))
+    with suppress(*MALFORMED):  # Some templates print values as Python does, and so their models.
+        return _strict(ast.literal_eval(text.strip()))
+    return text
 
 
 def _python(match: re.Match[str], tools: Tools) -> tuple[list[ToolCall], int]:
     """`[name(key=literal), ...]`."""
-    end = match.string.rindex("]") + 1
-    tree = ast.parse(match.string[match.end() : end], mode="eval").body
+    source = _LIST.match(match.string, match.end())
+    if not source or not isinstance(tree := ast.parse(source[0], mode="eval").body, ast.List):
+        raise ValueError("The calls are not a list.")
     calls = []
-    for node in tree.elts if isinstance(tree, ast.List) else ():
-        if not isinstance(node, ast.Call) or node.args:
+    for node in tree.elts:
+        if not isinstance(node, ast.Call) or node.args or not all(k.arg for k in node.keywords):
             raise ValueError("Only calls with keyword arguments count.")
-        arguments = {keyword.arg: ast.literal_eval(keyword.value) for keyword in node.keywords}
-        as_json = json.loads(json.dumps(arguments))  # Tuples become lists; sets are refused.
-        calls.append(ToolCall(name=ast.unparse(node.func), arguments=as_json))
-    return calls, end
+        arguments = {k.arg: ast.literal_eval(_JsonWords().visit(k.value)) for k in node.keywords}
+        calls.append(_call(ast.unparse(node.func), arguments))
+    return calls, source.end()
+
+
+class _JsonWords(ast.NodeTransformer):
+    """LFM2's templates print an argument that is an object as JSON, `true` and all."""
+
+    def visit_Name(self, node: ast.Name) -> ast.expr:
+        return ast.Constant(_JSON_WORDS[node.id]) if node.id in _JSON_WORDS else node
 
 
 _OPENINGS: list[tuple[str, Reader]] = [
     # Hermes, Qwen, Granite, Llama 3 and the older Mistral.
     (r"(?:<tool_call>|<\|tool_call\|>|<\|python_tag\|>|\[TOOL_CALLS\])\s*(?=[\[{])", _objects),
     # Qwen3-Coder and GLM.
-    (rf"<tool_call>\s*(?:<function=)?{_NAME}", _tags),
+    (rf"<tool_call>\s*(?:<function=)?{_NAME}>?(?=\s*<(?:parameter|arg_key|/))", _tags),
     # Mistral.
     (rf"\[TOOL_CALLS\]{_NAME}(?:\[CALL_ID\]\w+)?\[ARGS\]\s*", _named_object),
     # DeepSeek, whose marks hold full-width bars.

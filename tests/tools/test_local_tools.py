@@ -17,6 +17,10 @@ WITH_TOOLS = (
     "{% endfor %}{% if add_generation_prompt %}assistant: {% endif %}"
 )
 NO_SYSTEM = "{% if messages[0].role == 'system' %}{{ raise_exception('no') }}{% endif %}"
+ONE_AT_ONCE = (
+    "{% for m in messages if m.tool_calls and m.tool_calls[1:] %}"
+    "{{ raise_exception('no') }}{% endfor %}"
+)
 
 
 class Tree(BaseModel):
@@ -86,6 +90,65 @@ def test_an_unknown_format_needs_a_response_template_or_is_described():
     assert [call.arguments for call in done.tool_calls] == [CALL.arguments]
 
 
+def test_half_a_call_is_not_read_by_a_response_template():
+    template = WITH_TOOLS.replace(
+        "<tool_call>{{ c.function | tojson }}</tool_call>",
+        "<use {{ c.function.name }}>{% for k, v in c.function.arguments.items() %}"
+        "{{ k }}: {{ v }}{% endfor %}</use>",
+    )
+    tokenizer = copy.deepcopy(byte_tokenizer(template))
+    function = {"name": "{name}", "arguments": "{content}"}
+    calls = {"open_pattern": r"<use (?P<name>\w+)>", "close": "</use>", "content": "kv-lines"}
+    tokenizer.response_template = {
+        "start_anchor": "assistant: ",
+        "fields": {"tool_calls": calls | {"repeats": True, "transform": {"function": function}}},
+    }
+    finish = prepare(GenerationTask(prompt="Go.", tools=[{"name": "rm"}]), tokenizer).finish
+    [call] = finish(Generation(text="<use rm>path: a/b</use>")).tool_calls
+    assert call.arguments == {"path": "a/b"}
+    cut = Generation(text="<use rm>path: a", finish_reason="length")
+    assert finish(cut) == cut
+
+
+@pytest.mark.parametrize(
+    "template",
+    [
+        WITH_TOOLS.replace("in m.tool_calls", "in (m.tool_calls or [])[:1]"),
+        ONE_AT_ONCE + WITH_TOOLS,
+    ],
+    ids=["drops", "refuses"],
+)
+def test_a_template_for_one_call_a_turn_gets_each_before_its_result(template):
+    calls = [ToolCall(name=name, id=name) for name in "ab"]
+    results = [{"role": "tool", "tool_call_id": name, "content": name.upper()} for name in "ba"]
+    chat = [CHAT[0], assistant_turn("Hm.", calls), *results]
+    turns = plan(template, prompt=chat).messages[1:]
+    assert [turn["content"] for turn in turns] == ["Hm.", "A", "", "B"]
+    assert [[c["function"]["name"] for c in t["tool_calls"]] for t in turns[::2]] == [["a"], ["b"]]
+    assert len(plan(WITH_TOOLS, prompt=chat).messages) == len(chat)
+
+
+def test_past_calls_survive_a_template_that_shows_them_only_beside_tools():
+    tokenizer = copy.deepcopy(byte_tokenizer())
+    tokenizer.chat_template = {"default": CHAT_TEMPLATE, "tool_use": WITH_TOOLS}
+    assert prepare(GenerationTask(prompt=CHAT, tools=[count]), tokenizer).tools
+    messages = prepare(GenerationTask(prompt=CHAT), tokenizer).messages
+    assert "count(tree=" in tokenizer.apply_chat_template(messages, tokenize=False)
+
+
+def test_what_templates_rely_on_is_filled_in():
+    native = plan(WITH_TOOLS, tools=[{"name": "bare"}])
+    assert native.tools[0]["function"]["description"] == ""
+    asked, answered = native.messages[1]["tool_calls"][0]["id"], native.messages[2]["tool_call_id"]
+    assert (asked, len(asked), asked.isalnum()) == (answered, 9, True)
+
+
+def test_content_parts_are_text():
+    parts = [{"type": "text", "text": "How "}, {"type": "text", "text": "many?"}]
+    chat = [{"role": "user", "content": parts}, *CHAT[1:]]
+    assert plan(prompt=chat, tools=None).messages == plan(tools=None).messages
+
+
 def test_a_template_without_tools_gets_plain_turns():
     system, *rest = plan(system="Be brief.").messages
     assert system["content"].startswith("Be brief.")
@@ -122,6 +185,8 @@ def test_an_answer_is_unwrapped_wherever_it_was_cut():
         assert answer.startswith(described.finish(Generation(text=reply[:end])).text)
     structured = plan(json_schema=Tree).finish(Generation(text='{"answer": {"children": []} }'))
     assert structured.text == '{"children": []}'
+    deep = '{"children": [' * 1000
+    assert plan(json_schema=Tree).finish(Generation(text=f'{{"answer": {deep}')).text == deep
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,7 @@ import os
 import shlex
 import sys
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
-from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
 from functools import partial
 from typing import Any
 from urllib.parse import urlsplit
@@ -34,7 +34,7 @@ Transport = AbstractAsyncContextManager[Any]
 class MCPWorker(Worker):
     """Answers `ToolListTask` and `ToolCallTask`. A tool's error is raised as a `WorkerError`.
 
-    A server that dies or stops answering is replaced before the next task. No call is ever sent
+    A server that is found dead or frozen is replaced before the next task. No call is ever sent
     twice, since it may have had its effect.
 
     Args:
@@ -60,15 +60,16 @@ class MCPWorker(Worker):
             if env is not None or cwd is not None:
                 raise ConfigError("env and cwd are for a command, and this MCP server is a URL.")
             self._name = urlsplit(server).netloc.rpartition("@")[2]  # The rest may hold a secret.
-            self._transport = partial(_over_http, server, dict(headers or {}))
+            self._transport = partial(_over_http, server, _checked(headers or {}))
         else:
             words = _split(server) if isinstance(server, str) else list(map(str, server))
             if not words or headers is not None:
                 raise ConfigError("MCPWorker takes a command, or a URL with optional headers.")
             self._name = words[0]
             folder = None if cwd is None else os.fspath(cwd)
+            variables = {name: str(value) for name, value in (env or {}).items()}
             command = StdioServerParameters(
-                command=words[0], args=words[1:], env=dict(env or {}), cwd=folder
+                command=words[0], args=words[1:], env=variables, cwd=folder
             )
             # A notebook's sys.stderr is no file that a child could inherit.
             self._transport = partial(stdio_client, command, sys.__stderr__ or sys.stderr)
@@ -90,23 +91,48 @@ class MCPWorker(Worker):
             await self._link.close()
 
     async def run_task(self, task: Any) -> Any:
-        if not isinstance(task, ToolListTask | ToolCallTask):
+        if isinstance(task, ToolListTask):
+            if self._link is not None and self._link.client is not None:
+                # The server may have died while idle, and a list is safe to ask for again.
+                with suppress(WorkerError):
+                    return await self._list_tools()
+            return await self._list_tools()
+        if not isinstance(task, ToolCallTask):
             raise WorkerError(f"MCPWorker lists and calls tools, and got a {type(task).__name__}.")
+        async with self._client() as client:
+            result = await client.call_tool(task.name, task.arguments)
+        if result.is_error:
+            raise WorkerError(_as_text(result) or f"The tool {task.name} failed.")
+        return _as_text(result)
+
+    async def _list_tools(self) -> list[Schema]:
+        tools: dict[str, types.Tool] = {}
+        cursors: list[str | None] = []  # Only None ends a list. An empty cursor is a cursor.
+        cursor = None
+        async with self._client() as client:
+            with anyio.fail_after(self._timeout):
+                while cursor not in cursors:
+                    cursors.append(cursor)
+                    page = await client.list_tools(cursor=cursor)
+                    tools |= {tool.name: tool for tool in page.tools}
+                    cursor = page.next_cursor
+        return [
+            tool_schema({"name": name, "description": t.description, "parameters": t.input_schema})
+            for name, t in tools.items()
+        ]
+
+    @asynccontextmanager
+    async def _client(self) -> AsyncIterator[Client]:
+        """A working client. If its use fails or is cancelled, the server is put in doubt."""
         link, client = await self._connect()
         try:
-            if isinstance(task, ToolListTask):
-                with anyio.fail_after(self._timeout):
-                    return await _list_tools(client)
-            result = await client.call_tool(task.name, task.arguments)
+            yield client
         except asyncio.CancelledError:
             link.doubt()
             raise
         except Exception as error:
             link.doubt()
             raise WorkerError(f"The MCP server {self._name} failed: {_cause(error)}") from error
-        if result.is_error:
-            raise WorkerError(_as_text(result) or f"The tool {task.name} failed.")
-        return _as_text(result)
 
     async def _connect(self) -> tuple["_Link", Client]:
         while not self._stopped:
@@ -148,13 +174,16 @@ class _Link:
     async def _keep(self, transport: Transport) -> None:
         try:
             with self._scope:
-                async with Client(transport, cache=None) as self.client:
-                    self._scope.deadline = float("inf")
+                # Only a result's text is used, so a flaw in its structured twin is no failure.
+                client = Client(transport, cache=None, validate_tool_results=False)
+                async with client as self.client:
                     while True:
+                        self._scope.deadline = float("inf")
                         self.settled.set()
                         await self._doubted.wait()
-                        with anyio.fail_after(PROBE_SECONDS):
-                            await self.client.list_tools()
+                        # On the outer scope, since ending a session waits for the server too.
+                        self._scope.deadline = anyio.current_time() + PROBE_SECONDS
+                        await client.list_tools()
                         self._doubted.clear()
         except Exception as error:
             self.failure = _cause(error)
@@ -170,27 +199,32 @@ def _split(command: str) -> list[str]:
         raise ConfigError(f"The MCP server's command cannot be read: {error}.") from None
 
 
+def _checked(headers: Mapping[str, str]) -> dict[str, str]:
+    """The HTTP client's own error would quote the value, which may be a secret."""
+    for name, value in headers.items():
+        is_text = isinstance(value, str) and value.isascii() and value.isprintable()
+        if not is_text or value != value.strip():
+            raise ConfigError(f"The header {name} must be one line of ASCII, with no outer spaces.")
+    return dict(headers)
+
+
 @asynccontextmanager
 async def _over_http(url: str, headers: dict[str, str]) -> AsyncIterator[Any]:
-    # No time-out here: how long a call may take is the caller's to say.
+    # No limits here: a call's time is the caller's to say, and over stdio a result has any size.
+    hooks = {"response": [_refuse_401]}
     async with (
-        httpx2.AsyncClient(headers=headers, timeout=None) as http,
-        streamable_http_client(url, http_client=http, keep_open_on_network_error=True) as streams,
+        httpx2.AsyncClient(headers=headers, timeout=None, event_hooks=hooks) as http,
+        streamable_http_client(
+            url, http_client=http, max_sse_event_size=None, keep_open_on_network_error=True
+        ) as streams,
     ):
         yield streams
 
 
-async def _list_tools(client: Client) -> list[Schema]:
-    pages = [await client.list_tools()]
-    while pages[-1].next_cursor:
-        pages.append(await client.list_tools(cursor=pages[-1].next_cursor))
-    return [
-        tool_schema(
-            {"name": tool.name, "description": tool.description, "parameters": tool.input_schema}
-        )
-        for page in pages
-        for tool in page.tools
-    ]
+async def _refuse_401(response: httpx2.Response) -> None:
+    """The MCP client would say only that the server returned an error."""
+    if response.status_code == 401:
+        raise WorkerError("it wants credentials (HTTP 401). Check the Authorization header.")
 
 
 def _as_text(result: types.CallToolResult) -> str:

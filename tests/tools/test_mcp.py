@@ -17,6 +17,7 @@ from scaffold import (
 from scaffold.controllers import Sample, ToolUse
 from scaffold.workers import MCPWorker, mcp_tools
 from tests.tools.scripted import calls, scripted
+from tests.tools.session_server import serve_sessions
 
 COMMAND = [sys.executable, Path(__file__).with_name("mcp_server.py")]
 
@@ -80,6 +81,44 @@ def test_a_server_that_dies_costs_one_call(worker):
     assert died.startswith("Error: The MCP server")
     assert invalid == "Error: Wrong arguments for add: 'b' is a required property"
     assert added == "3"
+
+
+def test_a_server_that_died_while_idle_costs_no_request(worker):
+    psutil.Process(int(call(worker, "pid"))).kill()
+    assert send(worker, ToolListTask())[0]["function"]["name"] == "add"
+
+
+@pytest.fixture
+def old_worker():
+    with serve_sessions() as url, MCPWorker(url, headers={"Authorization": "key"}) as worker:
+        yield worker
+
+
+def test_every_page_of_tools_is_listed(old_worker):
+    assert [tool["function"]["name"] for tool in send(old_worker, ToolListTask())] == ["a", "b"]
+
+
+def test_a_result_may_be_large_and_need_not_fit_its_schema(old_worker):
+    assert call(old_worker, "a", size=2_000_000) == "x" * 2_000_000
+
+
+@pytest.mark.timeout(60)
+def test_a_frozen_session_is_replaced(old_worker, monkeypatch):
+    monkeypatch.setattr(mcp_tools, "PROBE_SECONDS", 0.1)
+    monkeypatch.setattr("mcp.client.streamable_http._TERMINATION_GRACE_SECONDS", 0.1)
+    assert call(old_worker, "a", size=1) == "x"
+    with pytest.raises(TimeoutError):
+        call(old_worker, "freeze", timeout=0.3)
+    assert call(old_worker, "a", size=1) == "x"
+
+
+def test_missing_or_misshapen_credentials_are_named():
+    with serve_sessions() as url:
+        with MCPWorker(url) as worker, pytest.raises(WorkerError, match="HTTP 401"):
+            send(worker, ToolListTask())
+        with pytest.raises(ConfigError, match="Authorization") as refused:
+            MCPWorker(url, headers={"Authorization": "secret\n"})
+    assert "secret" not in str(refused.value)
 
 
 def test_http():

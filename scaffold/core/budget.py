@@ -13,7 +13,6 @@ from scaffold.core.trace import Path
 
 class Budget:
     def __init__(self, tokens: int) -> None:
-        self.total = tokens
         self._free = tokens
         self._reserved: dict[Path, int] = {}
         self._queue: list[Path] = []

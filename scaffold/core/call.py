@@ -2,7 +2,7 @@
 
 import asyncio
 import reprlib
-from collections.abc import Awaitable, Iterable
+from collections.abc import Iterable
 from contextvars import Context
 from typing import TYPE_CHECKING, Any
 
@@ -27,6 +27,7 @@ from scaffold.core.worker import Lifecycle, Worker
 
 if TYPE_CHECKING:
     from scaffold.core.journal.attempt import Attempt, Entry
+    from scaffold.core.journal.turns import Turns
     from scaffold.core.run import Run
 
 _ONE_CALL = Usage(calls=1)
@@ -72,9 +73,9 @@ class Call(Frame):
         end_trace(self.trace, "cancelled", None, None)
         if self.run.turns is not None:
             self.run.turns.withdraw(self)
-        if self.job is None:
-            self._settle_budget()
-        elif self.progress is not None:
+        if self.trace.worker_tag is None and (self.entry is None or self.entry.record is None):
+            self._settle_budget()  # At once, since no record will tell a rerun when it was.
+        if self.job is not None and self.progress is not None:
             # A job that has not begun would be cancelled without ever running its clean-up.
             # That one finds `live` false instead.
             self.job.cancel()
@@ -115,8 +116,6 @@ class Call(Frame):
     async def _dispatch(self, progress: Progress) -> Any:
         run, task = self.run, self.task
         tag, worker = self._route()
-        if self.allowance == 0 and run.budget is not None:
-            raise BudgetExceeded(f"The request's budget of {run.budget.total} tokens is spent.")
         life = Lifecycle.of(worker)
         if not life.ready:
             await life.start(worker)
@@ -127,14 +126,16 @@ class Call(Frame):
         if run.turns is None or self.entry is None:
             result = await self._send(task, tag, worker, progress)
         else:
-            turn = run.turns.queue(self, self.entry.order)
-            result = await self._resume(task, tag, self.entry, turn, progress)
+            result = await self._resume(task, tag, self.entry, run.turns, progress)
         if self.live:
             for collection in run.collections.values():
                 collection.on_result(task, result)
         return result
 
     async def _send(self, task: Task[Any], tag: Tag, worker: Worker, progress: Progress) -> Any:
+        if self.allowance == 0:
+            budget = self.run.settings.token_budget
+            raise BudgetExceeded(f"The request's budget of {budget} tokens is spent.")
         self._announce(task, tag)
         streams = self.run.streams
         if isinstance(task, GenerationTask) and (streams or task.stop_when is not None):
@@ -146,18 +147,25 @@ class Call(Frame):
         return self._check(result, worker)
 
     async def _resume(
-        self, task: Task[Any], tag: Tag, entry: "Entry", turn: Awaitable[None], progress: Progress
+        self, task: Task[Any], tag: Tag, entry: "Entry", turns: "Turns", progress: Progress
     ) -> Any:
         """Like `_send`, for a request that the journal has seen before."""
+        turn = turns.queue(self, entry.order)
         if entry.runs_again:
-            result = await self._send(task, tag, entry.worker, progress)
+            try:
+                result = await self._send(task, tag, entry.worker, progress)
+            except Exception:
+                if self.live:
+                    await turn
+                raise
             await turn
             return result
         try:
             await turn
         except asyncio.CancelledError:
-            # Cancelled as before, so it is charged as before, and the budget goes the same way.
-            if not entry.replays:
+            if entry.record is not None and not entry.replays:
+                # Cancelled as before, so it is charged as before and refunds at the same moment.
+                await turns.queue(self, entry.stopped)
                 self._recall(tag, entry)
             raise
         if not entry.replays:

@@ -126,13 +126,12 @@ class Run:
         while steps:
             step, args = steps.popleft()
             step(*args)
-        if self._outcome is None:
-            # Only now, so that the next step of a branch competes for what its last step refunded.
-            if self.budget is not None:
-                self.budget.grant()
-            if self.turns is not None:
-                self.turns.advance()
-        elif not self.calls:
+        # Only now, so that the next step of a branch competes for what its last step refunded.
+        if self.budget is not None:
+            self.budget.grant()
+        if self.turns is not None:
+            self.turns.advance()
+        if self._outcome is not None and not self.calls:
             self._resolve(*self._outcome)
 
     def _time_out(self) -> None:

@@ -26,7 +26,8 @@ class Entry:
     worker: Worker
     key: str
     fingerprint: str | None  # None if the task cannot be replayed.
-    order: float = UNRECORDED
+    order: float = UNRECORDED  # Its place among the request's records.
+    stopped: float = UNRECORDED  # That of its last cancellation.
     record: TaskEnd | None = None  # The result to replay, or else an earlier cancellation.
     replays: bool = False
     result: Any = None
@@ -71,12 +72,12 @@ class Attempt:
         entry = self._entry(path, task, worker)
         for order, record in self._earlier.get(entry.key, ()):
             if record["status"] == "cancelled":
-                entry.record = record
+                entry.stopped, entry.record = order, record
             elif record.get("replayable"):
                 if _load(entry, task, record):
                     entry.order, entry.record, entry.replays = order, record, True
                     break
-            elif record["status"] == "done" or isinstance(task, CallTask):
+            elif record["status"] == "done" or isinstance(task, CallTask) or _is_refused(task):
                 entry.order = min(entry.order, order)
         return entry
 
@@ -87,7 +88,8 @@ class Attempt:
         if trace.replayed and entry.record is not None:
             self._written_by[trace.path] = entry.record["attempt"]
             return
-        if trace.worker_tag is None or entry.runs_again:
+        refused = trace.status == "failed" and _is_refused(trace.task)
+        if entry.runs_again or (trace.worker_tag is None and not refused):
             return
         node = snapshot(trace, self._root.started, self._prompt)
         head = {"type": "task", "request": self._request, "attempt": self._id, "key": entry.key}
@@ -152,6 +154,11 @@ class Attempt:
                 f"The journal cannot replay a {name}, since JSON cannot hold a {error}. "
                 "Such tasks will run again on a rerun.",
             )
+
+
+def _is_refused(task: Task[Any] | None) -> bool:
+    """The budget gave it nothing. It reaches no worker, but its failure can decide a race."""
+    return isinstance(task, GenerationTask) and task.max_tokens == 0
 
 
 def _is_watched(task: Task[Any]) -> TypeGuard[GenerationTask]:

@@ -4,6 +4,9 @@ Order decides races, budgets, and which samples an early stop never needs. So re
 at a time, lowest record first, and each only when the controllers have reacted to the last. Calls
 without a record are held until no recorded one is waiting. By then a finished vote has cancelled
 them, and they have cost nothing.
+
+Whatever moves a request on has a record and so a turn: a result, a `CallTask`'s failure, a refusal
+by the budget, and the end of a cancelled call, whose refund decides who generates next.
 """
 
 import asyncio
@@ -34,7 +37,7 @@ class Turns:
         return turn
 
     def withdraw(self, call: object) -> None:
-        """A call has been cancelled. Its refund must be in before the next turn."""
+        """A call has been cancelled. It will soon end, or queue for the turn of its refund."""
         if self._waiting.pop(call, None) is not None:
             self._awaited.add(call)
 

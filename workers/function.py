@@ -25,8 +25,8 @@ class FunctionWorker(Worker):
     Args:
         fn: A sync or async function. A sync one runs on a thread, which is abandoned on cancel.
         max_concurrency: The most calls of `fn` at a time, abandoned ones included. By default
-            there is no cap on an async function, 64 on a sync one, and 1 on batches, so that
-            the next batch fills while this one runs.
+            there is no cap on an async function, 64 besides abandoned ones on a sync one, and 1
+            on batches, so that the next batch fills while this one runs.
         batch_size: `fn` takes a list of up to this many tasks, and returns their results in
             order. An exception in that list fails its task alone.
         name: The fingerprint. By default that is the function's name and code.

@@ -8,12 +8,12 @@ from queue import SimpleQueue
 from typing import Any
 
 from scaffold.core.errors import RequestCancelled, describe
-from scaffold.core.handle import ScaffoldingResult
+from scaffold.core.handle import OnDone, ScaffoldingResult
 from scaffold.core.loop import logger
 from scaffold.core.progress_bar import progress_bar
 from scaffold.core.scheduler import Scheduler
 
-Submit = Callable[[list[Any], Callable[[ScaffoldingResult], None] | None], list[ScaffoldingResult]]
+Submit = Callable[[list[Any], OnDone | None], list[ScaffoldingResult]]
 
 
 def wait_for_all(
@@ -90,4 +90,6 @@ def _log_failure(handle: ScaffoldingResult) -> None:
     error = handle.error
     if error is not None and not isinstance(error, RequestCancelled):
         prompt = reprlib.repr(handle.request.prompt)
-        logger.warning("The request for %s failed: %r", prompt, describe(error))
+        # An error can quote a model, whose text must not reach a terminal as control codes.
+        cause = "".join(c if c.isprintable() else repr(c)[1:-1] for c in describe(error))
+        logger.warning("The request for %s failed: %s", prompt, cause)

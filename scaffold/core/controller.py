@@ -26,6 +26,7 @@ class Controller(ABC):
 
     task_collections: Mapping[str, Callable[[], TaskCollection]] = MappingProxyType({})
 
+    # With `*args`, a type checker lets an override name its own arguments. None is ever passed.
     @abstractmethod
     def generate(self, prompt: Any, *args: Any, **kwargs: Any) -> Steps[Any]:
         """Yield tasks and `ParallelProcess`es for one prompt, and return the output."""
@@ -157,7 +158,22 @@ def run_parallel(
 ) -> Steps[list[T | BaseException]]: ...
 
 
-def run_parallel(branches: Iterable[Branch[Any]], **options: Any) -> Steps[list[Any]]:
+def run_parallel(
+    branches: Iterable[Branch[Any]],
+    *,
+    until: Callable[[list[Any]], object] | None = None,
+    limit: int | None = None,
+    ordered: bool = True,
+    timeout: float | None = None,
+    return_exceptions: bool = False,
+) -> Steps[list[Any]]:
     """`yield from run_parallel(...)` is `yield ParallelProcess(...)`, with typed results."""
-    results: list[Any] = yield ParallelProcess(branches, **options)
+    results: list[Any] = yield ParallelProcess(
+        branches,
+        until=until,
+        limit=limit,
+        ordered=ordered,
+        timeout=timeout,
+        return_exceptions=return_exceptions,
+    )
     return results

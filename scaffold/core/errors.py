@@ -34,7 +34,10 @@ def describe(error: BaseException) -> str:
             f"{'.'.join(map(str, item['loc']))}: {item['msg']}".removeprefix(": ")
             for item in error.errors()
         )
-    text = " ".join(str(error).split())
+    try:
+        text = " ".join(str(error).split())
+    except Exception:  # A broken __str__. This runs on the loop, where nobody could catch it.
+        text = ""
     if isinstance(error, ScaffoldError):
         return text
     return f"{type(error).__name__}: {text}".removesuffix(": ")

@@ -20,6 +20,8 @@ if TYPE_CHECKING:
 
 NESTING_HINT = "In a controller use `yield from`; in a worker, `await llm.generate_async(prompt)`."
 
+OnDone = Callable[["ScaffoldingResult"], None]
+
 
 class Chunk(NamedTuple):
     """New text, thoughts included. `branch` is the task's index in each parallel yield above it."""
@@ -44,7 +46,7 @@ class ScaffoldingResult:
         key: str,
         journal: "Journal | None",
         stream: bool,
-        on_done: Callable[["ScaffoldingResult"], None] | None,
+        on_done: OnDone | None,
     ) -> None:
         self.request = request
         self._scheduler = scheduler

@@ -3,16 +3,15 @@
 import asyncio
 import os
 import threading
-from collections.abc import Callable, Generator, Iterable, Mapping
+from collections.abc import Generator, Iterable, Mapping
 from concurrent.futures import Future
 from enum import Enum
-from functools import partial
 from typing import TYPE_CHECKING, Any, Self, overload
 
 from scaffold.core import batch, loop
 from scaffold.core.controller import AnyController, check_controller
 from scaffold.core.errors import ConfigError, check_count
-from scaffold.core.handle import NESTING_HINT, ScaffoldingResult
+from scaffold.core.handle import NESTING_HINT, OnDone, ScaffoldingResult
 from scaffold.core.request import Request, Settings, is_one_prompt, request_key
 from scaffold.core.scheduler import Scheduler
 from scaffold.core.scratch import Occurrences
@@ -197,9 +196,12 @@ class ScaffoldingLlm:
                     if outcome is not None:
                         raise outcome
 
+        async def close_for_sure() -> None:
+            await asyncio.shield(close())  # Or a cancelled `async with` would keep the lock.
+
         with self._lock:
             self._closed = True
-            return loop.spawn(close())
+            return loop.spawn(close_for_sure())
 
     def _submitter(
         self,
@@ -209,39 +211,32 @@ class ScaffoldingLlm:
         kwargs: dict[str, Any],
         stream: bool = False,
     ) -> batch.Submit:
+        """The function through which one call submits its prompts, at once or bit by bit."""
         self._check_open()
         settings = self._settings.override(seed=seed, timeout=timeout, token_budget=token_budget)
-        return partial(self._submit, settings, seed is not None, Occurrences(), kwargs, stream)
+        scheduler, journal, seen_in_call = self._scheduler, self._journal, Occurrences()
 
-    def _submit(
-        self,
-        call_settings: Settings,
-        call_has_seed: bool,
-        seen_in_call: Occurrences,
-        call_kwargs: dict[str, Any],
-        stream: bool,
-        prompts: list[Any],
-        on_done: Callable[[ScaffoldingResult], None] | None,
-    ) -> list[ScaffoldingResult]:
-        handles, scheduler, journal = [], self._scheduler, self._journal
-        with self._lock:
-            self._check_open()
-            for prompt in prompts:
-                settings, has_seed, kwargs = call_settings, call_has_seed, call_kwargs
-                if isinstance(prompt, Request):
-                    prompt, kwargs = prompt.prompt, {**kwargs, **prompt.kwargs}
-                    own = {name: kwargs.pop(name) for name in _SETTINGS & kwargs.keys()}
-                    settings = settings.override(**own)
-                    has_seed = has_seed or own.get("seed") is not None
-                key = ""
-                if settings.seed is not None or journal is not None:
-                    key = request_key(prompt, seen_in_call if has_seed else self._seen)
-                request = Request(prompt, **kwargs)
-                handles.append(
-                    ScaffoldingResult(scheduler, request, settings, key, journal, stream, on_done)
-                )
-            scheduler.loop.call_soon_threadsafe(scheduler.submit, handles)
-        return handles
+        def make_handle(prompt: Any, on_done: OnDone | None) -> ScaffoldingResult:
+            own, has_seed, arguments = settings, seed is not None, kwargs
+            if isinstance(prompt, Request):
+                prompt, arguments = prompt.prompt, {**kwargs, **prompt.kwargs}
+                given = {name: arguments.pop(name) for name in _SETTINGS & arguments.keys()}
+                own = settings.override(**given)
+                has_seed = has_seed or given.get("seed") is not None
+            key = ""
+            if own.seed is not None or journal is not None:
+                key = request_key(prompt, seen_in_call if has_seed else self._seen)
+            request = Request(prompt, **arguments)
+            return ScaffoldingResult(scheduler, request, own, key, journal, stream, on_done)
+
+        def submit(prompts: list[Any], on_done: OnDone | None) -> list[ScaffoldingResult]:
+            with self._lock:
+                self._check_open()
+                handles = [make_handle(prompt, on_done) for prompt in prompts]
+                scheduler.loop.call_soon_threadsafe(scheduler.submit, handles)
+            return handles
+
+        return submit
 
     def _check_open(self) -> None:
         if self._pid != os.getpid():

@@ -42,8 +42,10 @@ def plain(value: Any, *, lenient: bool = False) -> Any:
 def _convert(value: Any, lenient: bool) -> Any:
     if isinstance(value, Enum):
         return _convert(value.value, lenient)
-    if value is None or isinstance(value, str | int):
+    if value is None or isinstance(value, str):
         return value
+    if isinstance(value, int):  # Python writes no more than 4,300 decimal digits.
+        return value if value.bit_length() < 14_280 else hex(value)
     if isinstance(value, float):
         return value if math.isfinite(value) else json.dumps(value)  # "NaN", "-Infinity"
     if isinstance(value, list | tuple):

@@ -22,11 +22,11 @@ _OPENING = re.compile(
 
 def open_thought(text: str) -> str:
     """The mark of the thought in which `text` ends, or "" if it ends in none."""
-    for match in reversed(list(_OPENING.finditer(text))):
-        if dict(THOUGHT_MARKS)[match.group()] not in text[match.end() :]:
-            return match.group()
-        break
-    return ""
+    matches = list(_OPENING.finditer(text))
+    if not matches:
+        return ""
+    mark, rest = matches[-1].group(), text[matches[-1].end() :]
+    return "" if dict(THOUGHT_MARKS)[mark] in rest else mark
 
 
 def split_thoughts(raw_text: str, opened: str = "") -> tuple[str | None, str]:

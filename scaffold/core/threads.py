@@ -21,7 +21,10 @@ def is_async(fn: object) -> bool:
 
 
 class Threads:
-    """Runs functions on daemon threads. A cancelled call is abandoned: nothing can stop it."""
+    """Runs functions on threads, which are daemons because the loop's thread is one.
+
+    Nothing can stop a cancelled call. It is abandoned, and no longer counts towards `count`.
+    """
 
     def __init__(self, count: int = DEFAULT_THREADS) -> None:
         self._limiter = anyio.CapacityLimiter(count)

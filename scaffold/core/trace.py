@@ -6,7 +6,7 @@ from time import monotonic
 from typing import Any, Literal
 
 from scaffold.core.results import NO_USAGE, Usage
-from scaffold.core.tasks import Tag, Task
+from scaffold.core.tasks import Tag, Task, tag_name
 
 Path = tuple[int, ...]
 """(step, index) pairs from the request's controller down: which yield, and which item of it."""
@@ -59,7 +59,10 @@ class Trace:
             stack.extend(node.children[::-1])
 
     def __repr__(self) -> str:
-        parts = [".".join(map(str, self.path)), self.name, self.status]
+        name, task = self.name, self.task
+        if task is not None and task.worker_tag != type(task).model_fields["worker_tag"].default:
+            name += f"@{tag_name(task.worker_tag)}"
+        parts = [".".join(map(str, self.path)), name, self.status]
         if self.ended is not None:
             parts.append(f"{self.ended - self.started:.2f}s")
         if self.usage.completion_tokens:

@@ -82,6 +82,10 @@ def _is_message(item: object) -> bool:
     return isinstance(item, Mapping) and "role" in item
 
 
+def _is_number(value: object) -> bool:
+    return isinstance(value, int | float) and abs(value) < 1e300  # Safe in arithmetic on floats.
+
+
 def _text(value: Any, limit: int | None = None) -> str:
     return html.escape(as_text(value)[:limit], quote=False)
 
@@ -185,7 +189,7 @@ def _candidates(result: Any) -> str:
         for answer, count in votes.most_common():
             won = bool(answer) and answer == winner
             parts.append(_bar(answer or "no answer", count, count / len(candidates), won))
-    scored = [each for each in candidates if isinstance(each.get("score"), int | float)]
+    scored = [each for each in candidates if _is_number(each.get("score"))]
     if scored:
         parts.append("<h6>scores</h6>")
         scored.sort(key=lambda each: -each["score"])

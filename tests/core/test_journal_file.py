@@ -1,11 +1,16 @@
 """The journal's file: locks, crashes, full disks and other people's files."""
 
+import asyncio
+import contextlib
 import json
+import os
+import threading
 
 import pytest
 
 from scaffold import ConfigError, ScaffoldingLlm
-from tests.core.helpers import Puppet, echo, run_one, run_script, start_script, texts
+from scaffold.core.journal import file
+from tests.core.helpers import Puppet, echo, eventually, run_one, run_script, start_script, texts
 
 
 @pytest.fixture
@@ -47,6 +52,58 @@ def test_a_second_run_is_refused_until_the_first_lets_go(journal):
     first.shutdown()
     kept = ScaffoldingLlm(echo, Puppet(), journal=journal).generate("a")  # No shutdown.
     assert (kept.text, run(journal)) == ("a", ["b", "é"])
+
+
+def test_a_cancelled_async_with_still_lets_go(journal):
+    class SlowToStop(Puppet):
+        async def run_task(self, task):
+            try:
+                await super().run_task(task)
+            finally:
+                stopping.set()
+                await asyncio.to_thread(left.wait)
+
+    async def use():
+        async with llm:
+            eventually(lambda: worker.running)
+
+    async def main():
+        user = asyncio.create_task(use())
+        await asyncio.to_thread(stopping.wait)
+        user.cancel()
+        await asyncio.wait([user])
+
+    def is_free():
+        with contextlib.suppress(ConfigError):
+            return run(journal)
+
+    worker, stopping, left = SlowToStop(), threading.Event(), threading.Event()
+    llm = ScaffoldingLlm(echo, worker, journal=journal)
+    llm.generate_async("hang")
+    asyncio.run(main())
+    left.set()
+    eventually(is_free)
+
+
+def test_lines_reach_the_disk_during_a_run_and_a_slow_disk_holds_up_nothing(journal, monkeypatch):
+    synced, disk = [], threading.Event()
+
+    def fsync(descriptor):
+        synced.append(os.fstat(descriptor).st_size)
+        disk.wait()
+
+    monkeypatch.setattr(file, "SYNC_SECONDS", 0.005)
+    monkeypatch.setattr(os, "fsync", fsync)
+    before = set(threading.enumerate())
+    with ScaffoldingLlm(echo, Puppet(), journal=journal) as llm:
+        try:
+            [syncer] = [t for t in set(threading.enumerate()) - before if "journal" in t.name]
+            eventually(lambda: synced)
+            llm.generate("a")
+        finally:
+            disk.set()
+        eventually(lambda: journal.stat().st_size in synced)
+    eventually(lambda: not syncer.is_alive())
 
 
 def test_the_lock_dies_with_its_process_though_a_fork_lives_on(journal):

@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from scaffold import (
+    CallTask,
     ConfigError,
     ParallelProcess,
     Request,
@@ -88,6 +89,23 @@ def test_one_prompt_raises_and_a_list_loses_one_slot(llm, caplog):
     for name in ("output", "text"):
         with pytest.raises(ValueError, match="fail"):
             getattr(failed, name)
+
+
+def test_any_error_is_logged_as_one_plain_line(caplog):
+    class Unprintable(Exception):
+        def __str__(self):
+            return self.misspelt
+
+    def controller(prompt):
+        yield []
+        raise Unprintable if prompt == "a" else ValueError("it's\n\x1b[2J é")
+
+    with ScaffoldingLlm(controller, {}) as llm:
+        llm.generate(["a", "b"])
+    assert caplog.messages == [
+        "The request for 'a' failed: Unprintable",
+        "The request for 'b' failed: ValueError: it's \\x1b[2J é",
+    ]
 
 
 def test_the_progress_bar_goes_to_standard_error_of_a_terminal_only(llm, capsys, monkeypatch):
@@ -263,6 +281,24 @@ def test_a_worker_that_ignores_cancellation_cannot_hold_a_request(monkeypatch, c
     assert "must stop when it is cancelled" in caplog.text
 
 
+def test_a_call_cancelled_on_its_way_to_a_thread_does_not_strand_the_thread():
+    """anyio before 4.16 never used such a thread again, nor ended it."""
+
+    async def spin(turns):
+        for _ in range(turns):
+            await asyncio.sleep(0)
+
+    def controller(prompt):
+        for index in range(400):
+            race = [CallTask(fn=int), CallTask(fn=spin, args=(index % 4,))]
+            yield ParallelProcess(race, until=len, ordered=False)
+            yield CallTask(fn=int)
+
+    before = threading.active_count()
+    assert run_one(controller).error is None
+    assert threading.active_count() - before < 40
+
+
 def test_usage_and_trace_cover_the_whole_tree():
     def controller(prompt):
         yield say("a", max_tokens=10, worker_tag="big")
@@ -283,4 +319,7 @@ def test_usage_and_trace_cover_the_whole_tree():
         ((1, 1, 0, 0), "GenerationTask", "done"),
         ((1, 2), "GenerationTask", "cancelled"),
     ]
-    assert "ValueError('fail')" in str(result.trace).splitlines()[2]
+    _, big, failed, *_ = str(result.trace).splitlines()
+    assert big.startswith("  0.0 GenerationTask@big done")
+    assert failed.startswith("  1.0 GenerationTask failed")
+    assert failed.endswith("ValueError('fail')")

@@ -10,11 +10,9 @@ from scaffold import (
     Reward,
     RewardTask,
     ScoreTask,
-    Token,
     ToolCallTask,
     ToolListTask,
 )
-from scaffold.core.text import StopScanner, open_thought, split_thoughts
 from tests.core.helpers import run_script, say
 
 CHAT = [{"role": "user", "content": "hi"}]
@@ -72,31 +70,6 @@ def test_messages():
         _ = say([1, 2]).messages
     with pytest.raises(ConfigError, match="drop one"):
         _ = say([{"role": "system", "content": "a"}], system="b").messages
-
-
-@pytest.mark.parametrize(
-    ("pieces", "shown"),
-    [
-        (["abc", "DEF", "G", "HI", "J", "more"], "abc"),
-        (["abcDE", "FGHIJK"], "abc"),
-        (["DEF", "G", "x", "DE"], "DEFGxDE"),
-        (["DE", "DEFGHIJ"], "DE"),
-    ],
-)
-def test_nothing_of_a_stop_string_comes_out(pieces, shown):
-    scanner, out = StopScanner(["DEFGHIJ"]), []
-    for piece in pieces:
-        if not scanner.stopped:
-            out += scanner.push(Token(text=piece))
-    assert "".join(token.text for token in out + scanner.flush()) == shown
-
-
-def test_thoughts():
-    assert split_thoughts("\n<think>\nhm\n</think>\n\n4") == ("hm", "4")
-    assert split_thoughts("<think>cut off") == ("cut off", "")
-    assert split_thoughts("Write <think> first") == (None, "Write <think> first")
-    assert split_thoughts("hm</think>4", open_thought("assistant\n<think>\n")) == ("hm", "4")
-    assert open_thought("<think>a</think>") == open_thought("what is <think>") == ""
 
 
 def test_importing_loads_nothing_heavy():

@@ -7,6 +7,7 @@ import os
 import re
 import sqlite3
 import sys
+import threading
 import weakref
 from collections import deque
 from collections.abc import Iterator
@@ -21,6 +22,9 @@ from scaffold.core.scratch import scratch_table
 _HEADER = to_line({"format": FORMAT, "version": VERSION})
 # Opening reads no more of a line than this, which is many times faster than parsing it.
 _REQUEST = re.compile(rb'"request":\s*"([\w-]+)"')
+# Windows forbids reading a locked byte, so the lock is on one that no journal reaches.
+_LOCKED_BYTE = 1 << 40
+SYNC_SECONDS = 2.0
 
 _open_files: weakref.WeakSet[FileIO] = weakref.WeakSet()
 
@@ -43,7 +47,7 @@ class JournalReader:
                     "lines (request TEXT, start INT, size INT, PRIMARY KEY (request, start))"
                 )
                 undo.callback(self._index.close)
-                self._open()
+                self._open(undo)
                 self._release = weakref.finalize(self, undo.pop_all().close)
         except (OSError, sqlite3.Error) as error:
             raise ConfigError(f"Cannot open the journal {self.path}: {_cause(error)}.") from error
@@ -74,7 +78,7 @@ class JournalReader:
     def close(self) -> None:
         self._release()
 
-    def _open(self) -> None:
+    def _open(self, undo: contextlib.ExitStack) -> None:
         self._file.seek(0)
         with open(self._file.fileno(), "rb", closefd=False) as lines:
             header = lines.readline(4096)
@@ -156,10 +160,10 @@ class Journal(JournalReader):
                 os.fsync(self._file.fileno())
         super().close()
 
-    def _open(self) -> None:
+    def _open(self, undo: contextlib.ExitStack) -> None:
         _open_files.add(self._file)
         self._lock()
-        super()._open()
+        super()._open(undo)
         if self._file.seek(0, os.SEEK_END) > self._size:
             self._file.truncate(self._size)
         if not self._size:
@@ -167,15 +171,25 @@ class Journal(JournalReader):
         self._file.seek(self._size - 1)
         if self._file.read(1) != b"\n":
             self._write(b"\n")
+        closed = threading.Event()
+        undo.callback(closed.set)
+        threading.Thread(
+            target=_keep_synced, args=(self._file, closed), name="scaffold-journal", daemon=True
+        ).start()
 
     def _lock(self) -> None:
         """The system drops this lock with the process, so a crash leaves nothing to clean up."""
         try:
-            if sys.platform != "win32":
+            if sys.platform == "win32":
+                import msvcrt
+
+                self._file.seek(_LOCKED_BYTE)
+                msvcrt.locking(self._file.fileno(), msvcrt.LK_NBLCK, 1)
+            else:
                 import fcntl
 
                 fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
+        except (BlockingIOError, PermissionError):
             raise ConfigError(
                 f"The journal {self.path} is in use by another run. Wait for that to end "
                 "(in this process, call its shutdown()), or use another file."
@@ -194,6 +208,20 @@ class Journal(JournalReader):
             raise
         self._size += len(line)
         return start
+
+
+def _keep_synced(file: FileIO, closed: threading.Event) -> None:
+    """Bound what a power cut can lose. A sync can take seconds, so it is kept off the loop."""
+    synced, warned = 0, False
+    while not closed.wait(SYNC_SECONDS):
+        try:
+            if (size := os.fstat(file.fileno()).st_size) != synced:
+                os.fsync(file.fileno())
+                synced = size
+        except (OSError, ValueError) as error:
+            if not (warned or closed.is_set()):
+                warned = True
+                logger.warning("Cannot sync %s (%s). A power cut may lose lines.", file.name, error)
 
 
 def _parse(line: bytes) -> object:

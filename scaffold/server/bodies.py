@@ -7,7 +7,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_valida
 from scaffold.core.tasks import Message
 from scaffold.core.tools import Schema, to_json, tools_by_name
 from scaffold.server.errors import ApiError
-from scaffold.workers.local_tools import reply_schema
+from scaffold.workers.described_tools import reply_schema
 
 # GenerationTask checks the ranges of these.
 _SAMPLING = {

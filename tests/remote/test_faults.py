@@ -2,11 +2,15 @@
 
 import base64
 import logging
+import ssl
 import subprocess
 import sys
 import time
 import traceback
 
+import anyio
+import httpx2
+import openai
 import pytest
 
 from scaffold import (
@@ -18,6 +22,8 @@ from scaffold import (
     WorkerError,
 )
 from scaffold.workers import OpenAIWorker
+from scaffold.workers.remote.errors import Transient
+from scaffold.workers.remote.retries import Retries
 from tests.remote.fake_server import DROP, HANG, Status, answer, delta
 from tests.remote.real_servers import free_port
 from tests.remote.toy import generate, relay, run, stream, wait_until
@@ -58,7 +64,7 @@ def test_retry_after_is_waited_for(serve):
     [
         (Status(429, {"error": {"code": "insufficient_quota", "message": "Pay."}}), 1, "Pay"),
         (Status(429, {}, {"retry-after": "3600"}), 1, "3600 s"),
-        (Status(404, {"detail": "Not Found"}), 1, "ends in /v1"),
+        (Status(404, {"detail": "Not Found"}), 1, r"Not Found\. Check.*ends in /v1"),
         (Status(400, {"error": {"message": "Too long."}}), 1, "Too long"),
         (Status(503, "Busy.", AT_ONCE), 3, "503: Busy"),
     ],
@@ -71,24 +77,78 @@ def test_only_a_fault_that_may_pass_is_tried_again(serve, reply, tries, named):
     assert isinstance(caught.value, ConfigError) == (reply.code == 400)
 
 
-@pytest.mark.parametrize("raw", [False, True])
-@pytest.mark.parametrize(
-    "message",
-    [
-        "This model's maximum context length is 64 tokens. However, you requested 9005 tokens.",
-        "max_tokens=9000 cannot be greater than max_model_len=64.",
-        "max_tokens is too large: 9000. This model supports at most 64 completion tokens.",
-    ],
-)
-def test_a_budget_beyond_the_context_is_only_a_cap(serve, message, raw):
-    def reply(body):
-        limit = body.get("max_tokens", 16 if raw else None)
-        return Status(400, {"error": {"message": message}}) if limit else answer("ok")
+def test_a_refusal_in_mid_stream_is_not_tried_again(serve):
+    server, worker = serve([{"error": {"message": "Too long.", "type": "invalid_request_error"}}])
+    with pytest.raises(ConfigError, match="Too long"):
+        generate(worker)
+    assert len(server.bodies) == 1
 
-    server, worker = serve(reply, max_retries=0)
+
+def test_retries_outlast_a_long_outage():
+    tries = iter(range(2000))
+
+    async def attempt():
+        if next(tries, None) is not None:
+            raise Transient("Down.", wait=0)
+        return "ok"
+
+    assert anyio.run(Retries(2000).run, attempt) == "ok"
+
+
+@pytest.mark.parametrize("fault", [ssl.SSLError("bad record"), anyio.EndOfStream()])
+def test_tls_that_fails_in_mid_stream_is_a_broken_reply(fault):
+    async def body():
+        yield b": ping\n\n"
+        raise fault
+
+    transport = httpx2.MockTransport(lambda request: httpx2.Response(200, content=body()))
+    client = openai.AsyncOpenAI(api_key="k", http_client=httpx2.AsyncClient(transport=transport))
+    worker = OpenAIWorker("model", client=client, server="generic", max_retries=0)
+    with worker, pytest.raises(WorkerError, match="broke off"):
+        generate(worker)
+
+
+@pytest.mark.parametrize(("timeout", "silence"), [(None, 600), (30, 600), (3600, 3600)])
+def test_a_long_timeout_allows_as_long_a_silence(serve, timeout, silence):
+    server, worker = serve(answer("ok"), timeout=timeout)
+    generate(worker)
+    assert float(server.headers[0]["x-stainless-read-timeout"]) == silence
+
+
+NO_ROOM = [
+    ("max_tokens=9000 cannot be greater than max_model_len=64.", 64),
+    ("max_tokens is too large: 9000. This model supports at most 64 completion tokens.", 64),
+    ("The maximum context length is 64 tokens. You asked for 9005 (5 in the messages, 9000 in", 58),
+    ("The maximum context length is 64 tokens here. 9005 tokens: 5 tokens from the input", 58),
+]
+
+
+@pytest.mark.parametrize("raw", [False, True])
+@pytest.mark.parametrize(("message", "room"), NO_ROOM)
+def test_a_budget_beyond_the_context_is_only_a_cap(serve, message, room, raw):
+    server, worker = serve(Status(400, {"error": {"message": message}}), answer("ok"))
     with ScaffoldingLlm(relay, worker, token_budget=9000) as llm:
         assert llm.generate("Hello", raw=raw).text == "ok"
-    assert [body.get("max_tokens") for body in server.bodies] == [9000, None]
+    assert [body.get("max_tokens") for body in server.bodies] == [9000, room if raw else None]
+
+
+@pytest.mark.parametrize("owner", ["vllm", "sglang"])
+def test_a_raw_prompt_with_no_limit_may_fill_the_context(serve, owner):
+    """To vLLM a null limit means 16 tokens, and SGLang refuses it."""
+
+    def reply(body):
+        limit = body.get("max_tokens") or 16
+        return Status(400, {"error": NO_ROOM[0][0]}) if limit > 64 else answer(*"x" * limit)
+
+    assert generate(serve(reply, owner=owner)[1], raw=True).text == "x" * 64
+
+
+def test_a_raw_prompt_that_leaves_no_room_is_refused(serve):
+    message = "The maximum context length is 64 tokens. The prompt has at least 65 input tokens."
+    server, worker = serve(Status(400, {"error": message}), owner="vllm")
+    with pytest.raises(ConfigError, match="65 input"):
+        generate(worker, raw=True)
+    assert len(server.bodies) == 1
 
 
 @pytest.mark.parametrize(
@@ -154,7 +214,7 @@ def test_a_retry_skips_the_text_that_was_shown(serve):
 
 
 def test_a_retry_that_comes_out_otherwise_continues_what_was_shown(serve):
-    server, worker = serve(BROKEN, answer("Uno"), answer(" three"), owner="vllm")
+    server, worker = serve(BROKEN, answer("Uno"), answer(" three"), owner="sglang")
     shown, handle = stream(worker, max_tokens=10)
     assert shown == handle.output.text == "One two three"
     assert handle.usage.completion_tokens == 3

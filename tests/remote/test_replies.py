@@ -77,7 +77,7 @@ def test_a_stop_fires_on_a_mark_that_the_server_removed(serve):
 
 
 def test_a_prefix_may_leave_a_thought_open(serve):
-    _, worker = serve([delta(reasoning=" no."), delta("5"), END], owner="vllm")
+    _, worker = serve([delta(reasoning=" no."), delta("5"), END], owner="sglang")
     result = generate(worker, prefix="<think>4. Wait,")
     assert (result.raw_text, result.reasoning, result.text) == (" no.</think>5", "no.", "5")
 
@@ -115,9 +115,16 @@ def test_log_probabilities_of_the_completions_route(serve):
     assert (token.logprob, [top.text for top in token.top_logprobs]) == (-2, ["b", "a"])
 
 
-def test_ignored_log_probabilities_are_an_error(serve):
+def test_log_probabilities_may_follow_their_text(serve):
+    frames = [delta("A"), delta(logprobs=scored(("A", -1))), END]
+    [token] = generate(serve(frames)[1], logprobs=0).logprobs
+    assert (token.text, token.logprob) == ("A", -1)
+
+
+@pytest.mark.parametrize("frames", [answer("ok"), [*[delta("on")] * 20, HANG]])
+def test_ignored_log_probabilities_are_an_error(serve, frames):
     with pytest.raises(WorkerError, match="ignored logprobs"):
-        generate(serve(answer("ok"))[1], logprobs=0)
+        generate(serve(frames)[1], logprobs=0)
 
 
 def call(index, arguments, name=None, id=None):

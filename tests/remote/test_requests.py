@@ -50,8 +50,9 @@ def test_four_samples_come_from_a_server_that_refuses_n(serve):
         ("llama.cpp", {"repetition_penalty": 1.2}, {"repeat_penalty": 1.2}),
         ("sglang", {"top_k": 0}, {"top_k": -1}),
         ("vllm", {"stop": list("abcde")}, {"stop": list("abcd")}),
-        ("vllm", {"prefix": "A"}, {"continue_final_message": True, "add_generation_prompt": False}),
-        ("vllm", {"raw": True, "prefix": "!"}, {"prompt": "Hello!", "max_tokens": None}),
+        ("sglang", {"prefix": "A"}, {"continue_final_message": True}),
+        ("vllm", {"prefix": "{", "json_schema": {}}, {"add_generation_prompt": False}),
+        ("vllm", {"raw": True, "prefix": "!"}, {"prompt": "Hello!"}),
         ("vllm", {"prompt": [1, 2], "max_tokens": 3}, {"prompt": [1, 2], "max_tokens": 3}),
         ("transformers", {"top_k": 3}, {"generation_config": '{"do_sample": true, "top_k": 3}'}),
         ("generic", {"extra_body": {"top_k": 3}, "ignore_eos": False}, {"top_k": 3}),
@@ -100,11 +101,59 @@ def test_a_server_need_not_list_its_models(serve, listing):
     assert generate(worker).text == "ok"
 
 
-def test_an_ignored_seed_gets_one_warning(serve, caplog):
+def test_ollama_is_known_by_a_model_from_outside_its_library(serve):
+    server, worker = serve(OK)
+    server.listing = Status(200, {"data": [{"id": "hf.co/me/smol-GGUF:Q8_0", "owned_by": "me"}]})
+    with pytest.raises(ConfigError, match=r"ollama.*raw"):
+        generate(worker, raw=True)
+
+
+def test_a_seed_that_may_be_ignored_is_sent_with_one_warning(serve, caplog):
+    """In its deterministic mode, SGLang gives every request without a seed the same one."""
     server, worker = serve(OK, owner="sglang")
     run(worker, [GenerationTask(prompt="Hi", seed=1)] * 3)
-    assert caplog.text.count("ignores seed") == 1
-    assert "seed" not in server.bodies[0]
+    assert caplog.text.count("may ignore seed") == 1
+    assert server.bodies[0]["seed"] == 1
+
+
+def vllm_tokenizer(template):
+    """A token is a character, and like Llama 3's the template would trim a last turn."""
+
+    def reply(body):
+        if "tokens" in body:
+            return Status(200, {"prompt": bytes(body["tokens"]).decode()})
+        if "stream" in body:
+            return answer(" no.</think>", "5")
+        text = body.get("prompt") or template.format(body["messages"][0]["content"])
+        return Status(200, {"tokens": [*text.encode()]})
+
+    return reply
+
+
+@pytest.mark.parametrize(
+    ("template", "prefix", "prompt", "reasoning"),
+    [
+        ("U:{} A:", "Step 1.\n\n", "U:Hi A:Step 1.\n\n", None),
+        ("U:{} A:", "<think>Wait,", "U:Hi A:<think>Wait,", "no."),
+        ("U:{} A:<think>", "Wait,", "U:Hi A:<think>Wait,", "no."),
+        ("U:{} A:<think>", "<think>Wait,", "U:Hi A:<think>Wait,", "no."),
+    ],
+)
+def test_vllm_continues_a_prefix_exactly(serve, template, prefix, prompt, reasoning):
+    server, worker = serve(vllm_tokenizer(template), owner="vllm")
+    switches = {"enable_thinking": True}
+    result = generate(worker, "Hi", prefix=prefix, max_tokens=9, chat_template_kwargs=switches)
+    assert server.bodies[0]["chat_template_kwargs"] == switches
+    assert server.paths[-1] == "/v1/completions"
+    assert bytes(server.bodies[-1]["prompt"]).decode() == prompt
+    assert result.reasoning == reasoning
+
+
+def test_behind_a_gateway_vllm_continues_a_last_turn(serve):
+    server, worker = serve(Status(404, ""), OK, server="vllm")
+    assert generate(worker, prefix="A").text == "ok"
+    assert server.paths == ["/tokenize", "/v1/chat/completions"]
+    assert server.bodies[1]["continue_final_message"] is True
 
 
 def test_a_class_becomes_a_response_format(serve):
@@ -150,7 +199,7 @@ def test_a_score_is_the_continuations_part_of_the_echo(serve):
     )
     score = run(worker, ScoreTask(prompt="Capital?", continuation=" Paris"))
     assert server.paths == ["/tokenize", "/tokenize", "/v1/completions"]
-    assert server.bodies[0]["add_generation_prompt"] is True
+    assert "add_generation_prompt" not in server.bodies[0]
     assert server.bodies[1]["add_special_tokens"] is False
     assert server.bodies[2].items() >= {"prompt": [10, 11, 20, 21], "echo": True}.items()
     assert [(token.text, token.id) for token in score.logprobs] == [(" Par", 20), ("is", 21)]

@@ -9,34 +9,31 @@ import base64
 import concurrent.futures
 import json
 import os
-import random
 import re
 import threading
-import time
 import weakref
-from collections.abc import AsyncGenerator, Awaitable, Callable
-from email.utils import parsedate_to_datetime
-from typing import Any, TypeVar
+from collections.abc import AsyncGenerator
+from typing import Any
 
 import aiohttp
+import anyio
 import httpx2
 import openai
 
 from scaffold.core.errors import ConfigError, WorkerError, describe
-from scaffold.workers.remote.errors import Refused, Transient
+from scaffold.workers.remote.errors import NotFound, Refused, Transient
+from scaffold.workers.remote.retries import retry_after
 
-T = TypeVar("T")
 Json = dict[str, Any]
 
 OPENAI_URL = "https://api.openai.com/v1"
-LONGEST_WAIT = 120.0
 _NO_KEY = "no-key-was-given"  # The package insists on a key, and most local servers need none.
-_NETWORK_FAULTS = (openai.APIConnectionError, httpx2.HTTPError, aiohttp.ClientError)
+_SILENT_SECONDS = 600.0
+# The last two are how TLS fails in mid-stream. No layer above wraps them.
+_NETWORK_FAULTS = (
+    openai.APIConnectionError, httpx2.HTTPError, aiohttp.ClientError, OSError, anyio.EndOfStream,
+)  # fmt: skip
 _SECRET_NAME = re.compile("key|token|secret|sig|auth|password", re.IGNORECASE)
-_HINTS = {
-    401: " Check api_key or OPENAI_API_KEY.",
-    404: " Check the model's name, and base_url, which usually ends in /v1.",
-}
 
 
 class Connection:
@@ -63,7 +60,8 @@ class Connection:
                 "For a server of your own, pass base_url."
             )
 
-    def open(self) -> None:
+    def open(self, timeout: float | None) -> None:
+        """A task that may take `timeout` seconds may also spend them queued or thinking."""
         if self._given is not None:
             self._client = self._given
             return
@@ -78,6 +76,7 @@ class Connection:
             api_key=self._key or _NO_KEY,
             default_headers={"Authorization": f"Basic {login}"} if self._url.userinfo else None,
             default_query=dict(self._url.params),
+            timeout=httpx2.Timeout(max(_SILENT_SECONDS, timeout or 0), connect=5),
             http_client=http,
         )
         self._forgotten = weakref.finalize(
@@ -142,8 +141,10 @@ class Connection:
             raise WorkerError(self.tell(f"sent something other than JSON: {text}")) from None
         if isinstance(value, dict) and (value.get("error") or value.get("object") == "error"):
             details = _details(value)
-            code = details.get("code")
-            raise self._failure(code if isinstance(code, int) else 500, details, None)
+            status = details.get("code")
+            if not isinstance(status, int):
+                status = 400 if details.get("type") == "invalid_request_error" else 500
+            raise self._failure(status, details, None)
         return value
 
     async def _send(self, route: str, body: Json | None, *, stream: bool) -> httpx2.Response:
@@ -157,7 +158,7 @@ class Connection:
                 route, cast_to=httpx2.Response, body=body, options=options, stream=stream
             )
         except openai.APIStatusError as error:
-            wait = _retry_after(error.response.headers)
+            wait = retry_after(error.response.headers)
             failure = self._failure(error.status_code, _details(error.body), wait)
         except _NETWORK_FAULTS as error:
             failure = Transient(self.tell(f"did not answer: {_cause(error)}"))
@@ -173,32 +174,12 @@ class Connection:
         no_credit = "insufficient_quota" in (details.get("code"), details.get("type"))
         if (status in (408, 409, 429) or status >= 500) and status != 501 and not no_credit:
             return Transient(message, status, wait)
-        return WorkerError(message + _HINTS.get(status, ""))
-
-
-class Retries:
-    """The tries that one task has left."""
-
-    def __init__(self, allowed: int) -> None:
-        self._allowed = allowed
-        self._taken = 0
-
-    async def run(self, attempt: Callable[[], Awaitable[T]]) -> T:
-        while True:
-            try:
-                return await attempt()
-            except Transient as fault:
-                await self.pause(fault)
-
-    async def pause(self, fault: Transient) -> None:
-        """Wait for the next try, or raise the fault if there is to be none."""
-        if fault.wait is not None and fault.wait > LONGEST_WAIT:
-            raise Transient(f"{fault} (it asks for a wait of {fault.wait:.0f} s)") from None
-        if self._taken == self._allowed:
-            raise fault
-        backoff = min(0.5 * 2**self._taken, 8) * random.uniform(0.75, 1)
-        self._taken += 1
-        await asyncio.sleep(backoff if fault.wait is None else fault.wait)
+        if status == 404:
+            hint = "Check the model's name, and base_url, which usually ends in /v1."
+            return NotFound(f"{message.rstrip('.')}. {hint}")
+        if status == 401:
+            return WorkerError(f"{message.rstrip('.')}. Check api_key or OPENAI_API_KEY.")
+        return WorkerError(message)
 
 
 def _close_forgotten(client: openai.AsyncOpenAI, loop: asyncio.AbstractEventLoop, pid: int) -> None:
@@ -229,17 +210,3 @@ def _details(body: object) -> Json:
     if isinstance(body, dict):
         body = body.get("error") or body
     return body if isinstance(body, dict) else {"message": body or "no reason given"}
-
-
-def _retry_after(headers: httpx2.Headers) -> float | None:
-    value = headers.get("retry-after", "")
-    try:
-        if "retry-after-ms" in headers:
-            seconds = float(headers["retry-after-ms"]) / 1000
-        elif "GMT" in value:
-            seconds = parsedate_to_datetime(value).timestamp() - time.time()
-        else:
-            seconds = float(value)
-    except ValueError:
-        return None
-    return seconds if seconds >= 0 else None

@@ -7,6 +7,10 @@ class Refused(ConfigError, WorkerError):
     """The server cannot do what the task asks, and nor could a replica of it."""
 
 
+class NotFound(WorkerError):
+    """The server has no such route or model."""
+
+
 class Transient(WorkerError):
     """A fault that may pass. `wait` is the pause, in seconds, that the server asked for."""
 

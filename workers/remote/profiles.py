@@ -1,5 +1,6 @@
 """How OpenAI-compatible servers differ. Status 200 does not prove that a field was honoured."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -26,8 +27,11 @@ class Profile:
         no_top_k: Its `top_k` for "no limit".
         raw: `/completions` takes text without applying the chat template.
         token_ids: `/completions` takes token ids.
-        prefix: It continues an answer given a flag, given a last assistant turn, or given the
-            text that its `/apply-template` renders.
+        needs_limit: `/completions` stops after 16 tokens unless `max_tokens` is a number.
+        prefix: Its chat route continues an answer given a flag, or given a last assistant turn.
+        render: Its route that applies the chat template. A prefix is then continued as a raw
+            prompt, since a template may trim a last turn or rewrite its thoughts.
+        doubtful_seed: Whether it honours `seed` depends on its version and flags.
         generation_config: It is greedy unless transformers' settings say otherwise.
         drops_tools: It ignores tools if the model's chat template has no place for them.
         keep_alive: A connection can be used again after a stream.
@@ -42,7 +46,10 @@ class Profile:
     no_top_k: int = 0
     raw: bool = True
     token_ids: bool = True
-    prefix: Literal["flag", "turn", "template"] | None = None
+    needs_limit: bool = False
+    prefix: Literal["flag", "turn"] | None = None
+    render: Literal["apply-template", "tokenize"] | None = None
+    doubtful_seed: bool = False
     generation_config: bool = False
     drops_tools: bool = False
     keep_alive: bool = True
@@ -66,18 +73,22 @@ PROFILES = {
             fields=_EXTENDED,
             always=_USAGE_AS_IT_GOES,
             no_top_k=-1,
+            needs_limit=True,
             prefix="flag",
+            render="tokenize",
             drops_tools=True,
             score=True,
             reward="classify_chat",
         ),
         Profile(
             name="sglang",
-            fields={name: name for name in _EXTENDED if name != "seed"},
+            fields=_EXTENDED,
             always=_USAGE_AS_IT_GOES,
             max_stops=32,
             no_top_k=-1,
-            prefix="flag",
+            needs_limit=True,
+            prefix="flag",  # It appends the prefix after the template, so nothing is trimmed.
+            doubtful_seed=True,
             drops_tools=True,
             score=True,
             reward="classify_ids",
@@ -87,7 +98,7 @@ PROFILES = {
             fields=_EXTENDED | {"repetition_penalty": "repeat_penalty"},
             always={"timings_per_token": True},
             max_stops=32,
-            prefix="template",  # Given a last assistant turn, it may repeat that turn.
+            render="apply-template",  # Given a last assistant turn, it may repeat that turn.
             drops_tools=True,
             keep_alive=False,
             reward="rerank",
@@ -122,8 +133,11 @@ def recognise(listing: Any) -> Profile:
     for model in models if isinstance(models, list) else ():
         if not isinstance(model, dict):
             continue
-        if name := _OWNERS.get(str(model.get("owned_by"))):
+        owner = str(model.get("owned_by"))
+        if name := _OWNERS.get(owner):
             return PROFILES[name]
+        if re.search(rf"(^|/){re.escape(owner)}/[^/]+:[^/]+$", str(model.get("id"))):
+            return PROFILES["ollama"]  # A model from outside its library: owner/name:tag.
         if model.get("status") in ({"value": "loaded"}, {"value": "unloaded"}):
             return PROFILES["transformers"]
     return PROFILES["generic"]

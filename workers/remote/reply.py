@@ -13,6 +13,9 @@ from scaffold.workers.remote.connection import Json
 from scaffold.workers.remote.errors import Refused, Transient
 
 _THINK, _END_THINK = THOUGHT_MARKS[0]
+# With a tool parser, SGLang sends text first and its log-probabilities after.
+_MOST_BARE_CHUNKS = 8
+_NO_LOGPROBS = "The server ignored logprobs. Use another, or drop it."
 
 
 class Reply:
@@ -38,6 +41,7 @@ class Reply:
         self._reported: int | None = None
         self._thinking = self._had_thoughts = self._had_logprobs = False
         self._unscored = ""  # Text that waits for a token with a log-probability to carry it.
+        self._bare_chunks = 0  # Those with part of the answer, before any log-probability.
         progress.open_thought = open_thought(prompt_end)
         progress.completion_tokens = 0
         progress.time_to_first_token = None
@@ -65,6 +69,8 @@ class Reply:
             raise Transient(f"The server gave up on the generation ({self._finish}).")
         if self._finish == "content_filter":
             raise Refused("The server's content filter withheld the answer.")
+        if self._bare_chunks and not self._had_logprobs:
+            raise Refused(_NO_LOGPROBS)
         last = []
         if self._unscored and not self._scanner.stopped:
             last = self._scanner.push(Token(text=self._unscored))
@@ -94,7 +100,9 @@ class Reply:
 
         tokens = read_logprobs(choice.get("logprobs"), self._task.logprobs)
         if answer and not tokens and not self._had_logprobs:
-            raise Refused("The server ignored logprobs. Use another, or drop it.")
+            self._bare_chunks += 1
+            if self._bare_chunks > _MOST_BARE_CHUNKS:
+                raise Refused(_NO_LOGPROBS)
         self._unscored += text
         if not tokens:
             return []

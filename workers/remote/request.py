@@ -14,6 +14,9 @@ CHAT, COMPLETIONS = "/chat/completions", "/completions"
 _OPTIONS = tuple(PROFILES["vllm"].fields)  # No server honours a field that vLLM does not.
 # How vLLM, SGLang and OpenAI say that a request does not fit the model.
 _NO_ROOM = re.compile(r"maximum context length|greater than max_model_len|tokens'? is too large")
+_CONTEXT = re.compile(r"(?:context length is |context length of |max_model_len=\D*|at most )(\d+)")
+_PROMPT = re.compile(r"(\d+) (?:tokens from the input|in the messages|in your prompt|input tokens)")
+_BEYOND_ANY_CONTEXT = 2**30
 
 
 def refuse(profile: Profile, what: str) -> Refused:
@@ -26,20 +29,24 @@ def refuse(profile: Profile, what: str) -> Refused:
 
 
 def build(model: str, task: GenerationTask, profile: Profile) -> tuple[str, Json]:
-    """The route and the body. Raises if the server would ignore part of the task."""
+    """The route and the body. Raises if the server would ignore part of the task.
+
+    A body for `COMPLETIONS` that has no prompt needs one from `Template.continuing`.
+    """
     options = _options(task, profile)
     if task.raw or (isinstance(task.prompt, list) and isinstance(task.prompt[0], int)):
         route, prompt = COMPLETIONS, {"prompt": _raw_prompt(task, profile, options)}
-    elif task.prefix and profile.prefix == "template":
+    elif task.prefix and profile.render and (profile.prefix is None or _is_plain(task)):
         _forbid(options, "prefix on this server", "tools", "json_schema")
-        route, prompt = COMPLETIONS, {"messages": task.messages}  # The caller has these rendered.
+        options.pop("chat_template_kwargs", None)
+        route, prompt = COMPLETIONS, {}
     else:
         route, prompt = CHAT, _chat(task, profile)
 
     body: Json = {"model": model, **prompt, "stream": True}
     body |= {"stream_options": {"include_usage": True}, **profile.always}
-    if route == COMPLETIONS and profile.prefix == "flag":
-        body["max_tokens"] = None  # Left out, it would mean 16.
+    if route == COMPLETIONS and profile.needs_limit:
+        body["max_tokens"] = _BEYOND_ANY_CONTEXT  # The refusal will say how much room there is.
     if profile.generation_config:
         settings = {"do_sample": True, "top_k": options.pop("top_k", None)}
         body["generation_config"] = json.dumps({k: v for k, v in settings.items() if v is not None})
@@ -56,7 +63,7 @@ def build(model: str, task: GenerationTask, profile: Profile) -> tuple[str, Json
     return route, body
 
 
-def without_limit(route: str, body: Json, refusal: Refused) -> Json | None:
+def within_room(route: str, body: Json, refusal: Refused) -> Json | None:
     """The body to send again, if the server may have refused a token limit beyond its own.
 
     Its own is then the lower one, so nothing is lost. A prompt that is too long fails once more.
@@ -64,8 +71,20 @@ def without_limit(route: str, body: Json, refusal: Refused) -> Json | None:
     limits = [name for name in ("max_tokens", "max_completion_tokens") if body.get(name)]
     if not limits or not _NO_ROOM.search(str(refusal)):
         return None
-    rest = {name: value for name, value in body.items() if name not in limits}
-    return rest | {"max_tokens": None} if route == COMPLETIONS else rest
+    if route == CHAT:
+        return {name: value for name, value in body.items() if name not in limits}
+    # Here no limit would mean 16 tokens, so the room is worked out from the refusal's numbers.
+    context, prompt = _CONTEXT.search(str(refusal)), _PROMPT.search(str(refusal))
+    room = int(context[1]) if context else 0
+    if prompt:
+        room -= int(prompt[1]) + 1  # Some versions of SGLang refuse an exact fit.
+    return body | {limits[0]: room} if 0 < room < body[limits[0]] else None
+
+
+def _is_plain(task: GenerationTask) -> bool:
+    """Whether the task needs nothing that only the chat route has."""
+    has_parts = any(isinstance(message.get("content"), list) for message in task.messages)
+    return not (task.tools or task.json_schema is not None or has_parts)
 
 
 def _options(task: GenerationTask, profile: Profile) -> Json:
@@ -74,10 +93,9 @@ def _options(task: GenerationTask, profile: Profile) -> Json:
         value = getattr(task, name)
         if value is None or (name in ("ignore_eos", "tools", "chat_template_kwargs") and not value):
             continue
-        if name in profile.fields:
-            options[name] = value
-        elif name != "seed":
+        if name not in profile.fields:
             raise refuse(profile, name)
+        options[name] = value
     return options
 
 

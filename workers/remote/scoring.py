@@ -11,13 +11,17 @@ from scaffold.workers.remote.errors import Refused
 from scaffold.workers.remote.profiles import Profile
 from scaffold.workers.remote.reply import read_logprobs, share_out
 from scaffold.workers.remote.request import COMPLETIONS, refuse
+from scaffold.workers.remote.template import Template
 
 
 class Scorer:
-    def __init__(self, model: str, connection: Connection, profile: Profile) -> None:
+    def __init__(
+        self, model: str, connection: Connection, profile: Profile, template: Template
+    ) -> None:
         self._model = model
         self._connection = connection
         self._profile = profile
+        self._tokenize = template.tokenize
 
     async def score(self, task: ScoreTask) -> Score:
         if not self._profile.score:
@@ -62,13 +66,11 @@ class Scorer:
         ids = [item for item in task.prompt if isinstance(item, int)]
         if not ids and not task.raw:
             chat = GenerationTask(prompt=task.prompt, system=task.system).messages
-            return await self._tokenize(messages=chat, add_generation_prompt=True)
+            # Without add_generation_prompt, which SGLang refuses unless the template is Jinja.
+            return await self._tokenize(messages=chat)
         if task.system is not None or not (ids or isinstance(task.prompt, str)):
             raise Refused("A raw prompt is text or token ids, with no system message.")
         return ids or await self._tokenize(prompt=task.prompt)
-
-    async def _tokenize(self, **body: Any) -> list[int]:
-        return list((await self._post(self._connection.beside_api("tokenize"), **body))["tokens"])
 
     async def _post(self, route: str, **body: Any) -> Any:
         return await self._connection.fetch(route, {"model": self._model, **body})

@@ -1,9 +1,15 @@
-"""Any OpenAI-compatible server as a worker."""
+"""Any OpenAI-compatible server as a worker.
+
+`profiles` says what each kind of server honours. By it, `request` turns a task into a body,
+`connection` carries that, and `reply` turns the chunks into tokens and a result. This module adds
+what spans several tries: the cap on requests, the deadline and the retries.
+"""
 
 import asyncio
 import logging
 from collections.abc import AsyncGenerator, AsyncIterator, Mapping
 from contextlib import aclosing, asynccontextmanager
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -15,11 +21,13 @@ from scaffold.core.results import Generation
 from scaffold.core.tasks import GenerationTask, RewardTask, ScoreTask, check_sampling, with_defaults
 from scaffold.core.worker import Worker
 from scaffold.workers.remote import request
-from scaffold.workers.remote.connection import Connection, Json, Retries
-from scaffold.workers.remote.errors import Expired, Refused, Transient
+from scaffold.workers.remote.connection import Connection, Json
+from scaffold.workers.remote.errors import Expired, NotFound, Refused, Transient
 from scaffold.workers.remote.profiles import PROFILES, Profile, recognise
 from scaffold.workers.remote.reply import Reply
+from scaffold.workers.remote.retries import Retries
 from scaffold.workers.remote.scoring import Scorer
+from scaffold.workers.remote.template import Template
 from scaffold.workers.resume import Items, Resumable
 
 logger = logging.getLogger("scaffold")
@@ -76,9 +84,7 @@ class OpenAIWorker(Worker):
 
     async def start(self) -> None:
         self._slots = asyncio.Semaphore(self._max_concurrency)
-        self._probing = asyncio.Lock()
-        self._takes_tools: bool | None = None
-        self._connection.open()
+        self._connection.open(self._timeout)
         try:
             async with self._until(self._deadline()):
                 self._profile = await Retries(self._max_retries).run(self._identify)
@@ -86,7 +92,8 @@ class OpenAIWorker(Worker):
             await self._connection.close()
             raise
         self._connection.keep_alive = self._profile.keep_alive
-        self._scorer = Scorer(self._model, self._connection, self._profile)
+        self._template = Template(self._model, self._connection, self._profile)
+        self._scorer = Scorer(self._model, self._connection, self._profile, self._template)
 
     async def stop(self) -> None:
         await self._connection.close()
@@ -137,9 +144,7 @@ class OpenAIWorker(Worker):
         return result
 
     async def _stream(self, task: GenerationTask) -> Items:
-        route, body = await self._request(task)
-        prompt = body.get("prompt")
-        prompt_end = prompt if isinstance(prompt, str) else task.prefix or ""
+        route, body, prompt_end = await self._request(task, self._profile)
         reply = Reply(task, current_progress.get() or Progress(), prompt_end)
         async with aclosing(self._chunks(route, body)) as batches:
             async for chunks in batches:
@@ -163,43 +168,30 @@ class OpenAIWorker(Worker):
                     yield chunks
             return
         except Refused as refusal:
-            if began or (uncapped := request.without_limit(route, body, refusal)) is None:
+            if began or (fitting := request.within_room(route, body, refusal)) is None:
                 raise
-        async with aclosing(self._connection.stream(route, uncapped)) as batches:
+        async with aclosing(self._connection.stream(route, fitting)) as batches:
             async for chunks in batches:
                 yield chunks
 
-    async def _request(self, task: GenerationTask) -> tuple[str, Json]:
-        profile = self._profile
+    async def _request(self, task: GenerationTask, profile: Profile) -> tuple[str, Json, str]:
+        """The route, the body, and the text in which the prompt ends, as far as we know it."""
         route, body = request.build(self._model, task, profile)
-        if task.seed is not None and "seed" not in profile.fields and not self._warned_of_seed:
+        if task.seed is not None and profile.doubtful_seed and not self._warned_of_seed:
             self._warned_of_seed = True
-            logger.warning("The server (%s) ignores seed, so reruns will differ.", profile.name)
+            logger.warning("The server (%s) may ignore seed, so reruns may differ.", profile.name)
         if task.tools and profile.drops_tools:
-            await self._check_tools(body["tools"])
-        if route == request.COMPLETIONS and "messages" in body:
-            chat = {"model": self._model, "messages": body.pop("messages")}
-            chat["chat_template_kwargs"] = body.pop("chat_template_kwargs", {})
-            text = await self._connection.fetch(self._connection.beside_api("apply-template"), chat)
-            body["prompt"] = text["prompt"] + task.prefix
-        return route, body
-
-    async def _check_tools(self, tools: list[Json]) -> None:
-        """Find out, once, whether tools make the prompt any longer."""
-        async with self._probing:
-            if self._takes_tools is None:
-                hello = [{"role": "user", "content": "Hello"}]
-                bare = {"model": self._model, "messages": hello, "max_tokens": 1}
-                sizes = [
-                    (await self._connection.fetch(request.CHAT, body))["usage"]["prompt_tokens"]
-                    for body in (bare, bare | {"tools": tools})
-                ]
-                self._takes_tools = sizes[1] > sizes[0]
-        if not self._takes_tools:
-            raise Refused(
-                "The server would ignore tools, since the model's chat template has no place for "
-                "them. Serve the model with a template that has, or use LocalWorker."
-            )
+            await self._template.check_tools(body["tools"])
+        if route == request.COMPLETIONS and "prompt" not in body:
+            try:
+                body["prompt"], so_far = await self._template.continuing(task)
+                return route, body, so_far
+            except NotFound:  # A gateway may pass on OpenAI's routes alone.
+                if profile.prefix is None:
+                    raise
+                return await self._request(task, replace(profile, render=None))
+        prompt = body.get("prompt")
+        return route, body, prompt if isinstance(prompt, str) else task.prefix or ""
 
     async def _identify(self) -> Profile:
         if self._server is not None:

@@ -1,0 +1,72 @@
+"""The server's tokenizer and chat template, which OpenAI's API does not show."""
+
+import asyncio
+from typing import Any
+
+from scaffold.core.tasks import GenerationTask
+from scaffold.core.text import THOUGHT_MARKS
+from scaffold.workers.remote.connection import Connection, Json
+from scaffold.workers.remote.errors import Refused
+from scaffold.workers.remote.profiles import Profile
+from scaffold.workers.remote.request import CHAT
+
+_END_TOKENS = 8  # Enough to hold a mark that opens a thought.
+
+
+class Template:
+    def __init__(self, model: str, connection: Connection, profile: Profile) -> None:
+        self._model = model
+        self._connection = connection
+        self._profile = profile
+        self._probing = asyncio.Lock()
+        self._takes_tools: bool | None = None
+
+    async def tokenize(self, **fields: Any) -> list[int]:
+        """The ids of a `prompt`, or of `messages` up to where the answer begins."""
+        return list((await self._post("tokenize", **fields))["tokens"])
+
+    async def continuing(self, task: GenerationTask) -> tuple[str | list[int], str]:
+        """The task's chat and prefix as one raw prompt, and the answer so far."""
+        chat: Json = {
+            "messages": task.messages,
+            "chat_template_kwargs": task.chat_template_kwargs or {},
+        }
+        if self._profile.render == "apply-template":
+            text = (await self._post("apply-template", **chat))["prompt"]
+            mark, rest = _after(text, task.prefix or "")
+            return text + rest, mark + rest
+        # As ids, since not every tokenizer reads its own special tokens back from text.
+        ids = await self.tokenize(**chat)
+        end = (await self._post("detokenize", tokens=ids[-_END_TOKENS:]))["prompt"]
+        mark, rest = _after(end, task.prefix or "")
+        return ids + await self.tokenize(prompt=rest, add_special_tokens=False), mark + rest
+
+    async def check_tools(self, tools: list[Json]) -> None:
+        """Find out, once, whether tools make the prompt any longer."""
+        async with self._probing:
+            if self._takes_tools is None:
+                hello = [{"role": "user", "content": "Hello"}]
+                bare = {"model": self._model, "messages": hello, "max_tokens": 1}
+                sizes = [
+                    (await self._connection.fetch(CHAT, body))["usage"]["prompt_tokens"]
+                    for body in (bare, bare | {"tools": tools})
+                ]
+                self._takes_tools = sizes[1] > sizes[0]
+        if not self._takes_tools:
+            raise Refused(
+                "The server would ignore tools, since the model's chat template has no place for "
+                "them. Serve the model with a template that has, or use LocalWorker."
+            )
+
+    async def _post(self, route: str, **fields: Any) -> Any:
+        body = {"model": self._model, **fields}
+        return await self._connection.fetch(self._connection.beside_api(route), body)
+
+
+def _after(rendered: str, prefix: str) -> tuple[str, str]:
+    """The mark of a thought that the template has opened, and the prefix without a second one.
+
+    A prefix has a second if it is the `raw_text` of a `Reply`, which cannot see the template.
+    """
+    mark = next((mark for mark, _ in THOUGHT_MARKS if rendered.rstrip().endswith(mark)), "")
+    return mark, prefix.removeprefix(mark)

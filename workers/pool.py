@@ -128,10 +128,10 @@ class WorkerPool(Worker):
     def _untried(self, tried: list[tuple[Replica, Exception]]) -> list[Replica]:
         if not tried:
             return self._replicas
-        # A task that has seen three replicas die may be what kills them.
-        deadly = sum(isinstance(error, Replaced) for _, error in tried) >= 3
+        # A task that has seen three replicas die or time out is likely the cause.
+        at_fault = sum(isinstance(error, Replaced | TimeoutError) for _, error in tried) >= 3
         spent = {replica for replica, error in tried if not isinstance(error, Replaced)}
-        if deadly or len(spent) == len(self._replicas):
+        if at_fault or len(spent) == len(self._replicas):
             error = tried[-1][1]
             error.add_note(f"The task failed {len(tried)} time(s) in the pool. This was the last.")
             raise error

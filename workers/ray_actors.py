@@ -1,4 +1,8 @@
-"""Any worker as a pool of Ray actors."""
+"""Any worker as a pool of Ray actors.
+
+Each replica of the pool is an `_Actor` here and a `ray_host.Host` there. After `ray.shutdown()`,
+any call to Ray would start a new cluster with none of our settings, so each asks first.
+"""
 
 import asyncio
 import itertools
@@ -16,7 +20,7 @@ from scaffold.workers.resume import Items
 
 try:
     import ray
-    from ray.exceptions import RayActorError, RayError
+    from ray.exceptions import NodeDiedError, OutOfMemoryError, RayActorError, RayError
 except ModuleNotFoundError as missing:
     raise ConfigError("RayWorker needs Ray. Install it with: pip install ray") from missing
 
@@ -34,10 +38,10 @@ class RayWorker(WorkerPool):
     one on this machine. It returns when every replica is ready. A lost actor is replaced.
 
     Args:
-        factory: Makes a worker. It is pickled and called in the actor, where it sees only that
-            actor's GPUs.
+        factory: Makes a worker. It is pickled and called in the actor.
         replicas: The number of actors.
-        num_gpus: The GPUs of each actor, all on one machine. A fraction shares one.
+        num_gpus: The GPUs of each actor, all on one machine. It sees no others. A fraction shares
+            one. With 0, recent versions of Ray hide none, so every replica would take the first.
     """
 
     def __init__(
@@ -100,8 +104,7 @@ class _Actor(Worker):
 
     async def ready(self) -> Any:
         """The handle of an actor whose worker has started."""
-        if self._killed or not ray.is_initialized():  # Any call would start a new Ray.
-            raise WorkerError("This RayWorker or its cluster was shut down. Make a new one.")
+        self._check_open()
         return await asyncio.shield(self._opening or self._replace())
 
     async def stop(self) -> None:
@@ -125,6 +128,10 @@ class _Actor(Worker):
 
     def stream_task(self, task: Any) -> Items:
         return self._call(task, stream=True)
+
+    def _check_open(self) -> None:
+        if self._killed or not ray.is_initialized():
+            raise WorkerError("This RayWorker or its cluster was shut down. Make a new one.")
 
     def _lost(self, handle: Any) -> None:
         if handle is self._handle and not self._killed and ray.is_initialized():
@@ -171,16 +178,20 @@ class _Actor(Worker):
                     yield item
                 if update.done:
                     break
+                self._check_open()
                 pending = asyncio.wrap_future(handle.more.remote(number).future())
-        except RayActorError as error:
+        except (RayActorError, NodeDiedError, OutOfMemoryError) as error:
             self._lost(handle)
             raise Replaced(f"A Ray actor was lost: {describe(error)}") from None
         except RayError as error:
             raise WorkerError(f"Ray could not carry the task: {describe(error)}") from None
         except (asyncio.CancelledError, GeneratorExit):
-            if not update.done:
+            if not update.done and ray.is_initialized():
                 await _cancel(handle, number, pending, progress)
             raise
+        if update.engine_died:
+            self._lost(handle)
+            raise Replaced(f"A Ray actor's engine died: {update.error}") from update.error
         if update.error is not None:
             raise update.error
 

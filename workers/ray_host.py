@@ -30,6 +30,7 @@ class Update:
     progress: Progress = field(default_factory=Progress)
     done: bool = False
     error: BaseException | None = None
+    engine_died: bool = False
 
 
 class Host:
@@ -116,6 +117,7 @@ class _Job:
                 self._update.items.append(result)
         except (Exception, SystemExit) as error:
             self._update.error = _portable(error)
+            self._update.engine_died = _engine_died(worker)
         finally:
             self._end()
 
@@ -129,6 +131,12 @@ def pack(value: object, name: str) -> bytes:
         return bytes(cloudpickle.dumps(value))  # type: ignore[no-untyped-call]
     except Exception as error:
         raise ConfigError(f"{name} cannot be sent to a Ray actor: {describe(error)}") from None
+
+
+def _engine_died(worker: Worker) -> bool:
+    """After a fault of its GPU, a `LocalWorker` fails every task while its actor lives on."""
+    stats = getattr(worker, "stats", None)
+    return callable(stats) and getattr(stats(), "alive", True) is False
 
 
 async def _start(worker: Worker) -> None:

@@ -100,6 +100,18 @@ def test_when_every_replica_fails_the_task_does_and_the_next_one_tries_again():
     assert generate(workers, "a").text == words("a")
 
 
+def test_a_task_that_times_out_three_times_spares_the_other_replicas():
+    calls = []
+
+    async def slow(task):
+        calls.append(task)
+        raise TimeoutError
+
+    with pytest.raises(TimeoutError):
+        generate(WorkerPool(FunctionWorker(slow) for _ in range(8)))
+    assert len(calls) == 3
+
+
 @pytest.mark.parametrize(("prompt", "kind"), [("refuse", ConfigError), ("bug", ZeroDivisionError)])
 def test_a_tasks_own_fault_is_not_repeated(prompt, kind):
     toys = [Toy(), Toy()]

@@ -2,14 +2,17 @@
 
 import os
 import threading
+from concurrent.futures import Future
 from functools import partial
 from pathlib import Path
+from unittest.mock import AsyncMock, Mock
 
 import psutil
 import pytest
 
 from scaffold import ConfigError, GenerationTask, ScaffoldingLlm, WorkerError
 from scaffold.testing import check_worker
+from scaffold.workers.pool import Replaced
 from tests.remote.toy import Toy, generate, relay, run, stream, wait_until, words
 
 
@@ -103,7 +106,40 @@ def test_a_lone_actor_is_waited_for_and_shutdown_ends_it(ray_worker):
     with ray_worker(Toy) as worker:
         psutil.Process(pids(worker).pop()).kill()
         [pid] = pids(worker)
-    wait_until(lambda: not psutil.pid_exists(pid))
+        # The actor lives on without its engine, and must be replaced all the same.
+        assert generate(worker, f"end the engine of {pid}").finish_reason == "length"
+        [last] = pids(worker)
+    assert last != pid
+    wait_until(lambda: not psutil.pid_exists(last))
+
+
+def stand_in(begin):
+    """The near side of an actor whose far side answers a task with this future."""
+    from scaffold.workers.ray_actors import _Actor
+
+    handle = Mock()
+    handle.begin.remote.return_value.future.return_value = begin
+    actor = _Actor(b"", 0, None)
+    actor.ready = AsyncMock(return_value=handle)
+    return actor, handle
+
+
+def test_an_actor_that_ray_kills_for_memory_counts_as_lost():
+    from ray.exceptions import OutOfMemoryError
+
+    killed = Future()
+    killed.set_exception(OutOfMemoryError("The node is low on memory."))
+    with pytest.raises(Replaced, match="low on memory"):
+        generate(stand_in(killed)[0])
+
+
+def test_a_cancel_after_rays_shutdown_starts_no_new_cluster(monkeypatch):
+    monkeypatch.setattr("ray.is_initialized", lambda: False)
+    actor, handle = stand_in(Future())
+    with ScaffoldingLlm(relay, actor) as llm:
+        llm.generate_async("a")
+        wait_until(lambda: handle.begin.remote.called)
+    assert not handle.cancel.remote.called
 
 
 def test_a_task_that_kills_its_actors_fails_alone(toys):

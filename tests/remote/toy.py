@@ -4,6 +4,7 @@ import asyncio
 import os
 import random
 import time
+from types import SimpleNamespace
 
 from scaffold import (
     ConfigError,
@@ -23,6 +24,10 @@ class Toy(Worker):
     def __init__(self, name="toy", *, pause=0.0, salt="", dies_after=None):
         self.name, self.pause, self.salt, self.dies_after = name, pause, salt, dies_after
         self.tasks, self.running, self.events = [], 0, []
+        self.alive = True
+
+    def stats(self):
+        return SimpleNamespace(alive=self.alive)
 
     @property
     def fingerprint(self):
@@ -45,6 +50,10 @@ class Toy(Worker):
             raise ZeroDivisionError("a bug")
         if task.prompt == "exit":
             os._exit(1)
+        if task.prompt == f"end the engine of {os.getpid()}":
+            self.alive = False
+        if not self.alive:
+            raise WorkerError("The engine has stopped.")
         progress = current_progress.get() or Progress()
         progress.prompt_tokens = 3
         text, tokens = task.prefix or "", []

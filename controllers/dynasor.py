@@ -46,7 +46,7 @@ class Dynasor(Method):
 
     def generate(self, prompt: Any, **kwargs: Any) -> Steps[ScaffoldingOutput]:
         writer = Writer(self.inner, prompt, kwargs)
-        limit = writer.limit or _MAX_TOKENS
+        chunk, limit = self.chunk_tokens, writer.limit or _MAX_TOKENS
         own = {name: value for name, value in writer.sampling.items() if name in _CONTEXT}
         own |= {"max_tokens": self.probe_tokens, "temperature": 0.6, "top_p": 0.95}
         answers: list[str | None] = []  # None where a probe hesitated, failed or gave no answer.
@@ -63,14 +63,12 @@ class Dynasor(Method):
                 return False
             return bool((yield CallTask(fn=self._all_same, args=(last,), data=own.get("data"))))
 
-        trace = join(
-            BLANK, (yield from writer.piece(BLANK, max_tokens=min(self.chunk_tokens, limit)))
-        )
+        trace = join(BLANK, (yield from writer.piece(BLANK, max_tokens=min(chunk, limit))))
         errors: list[BaseException] = []
-        for written in range(self.chunk_tokens, limit, self.chunk_tokens):
+        for written in range(chunk, limit, chunk):
             if trace.finish_reason != "length":
                 break
-            more = writer.piece(trace, max_tokens=min(self.chunk_tokens, limit - written))
+            more = writer.piece(trace, max_tokens=min(chunk, limit - written))
             branches: list[Steps[Any]] = [is_settled(trace), more]
             results = yield from run_parallel(
                 branches, until=lambda results: results[0] is True, return_exceptions=True

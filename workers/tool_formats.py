@@ -149,7 +149,7 @@ def _python(match: re.Match[str], tools: Tools) -> tuple[list[ToolCall], int]:
 
 
 class _JsonWords(ast.NodeTransformer):
-    """LFM2's templates print an argument that is an object as JSON, `true` and all."""
+    """LFM2.5's templates print an argument that is an object as JSON, `true` and all."""
 
     def visit_Name(self, node: ast.Name) -> ast.expr:
         return ast.Constant(_JSON_WORDS[node.id]) if node.id in _JSON_WORDS else node

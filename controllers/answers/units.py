@@ -42,7 +42,7 @@ def _neither_holds_the_other(x: Set[object], y: Set[object]) -> bool:
 def _units(text: str) -> tuple[set[int], set[str]]:
     """The known units by their place in the table, and the other words."""
     known, others = set(), set()
-    for word in _WORD.findall(_FILLER.sub(" ", text.lower())):
+    for word in set(_WORD.findall(_FILLER.sub(" ", text.lower()))):
         singular = word.removesuffix("s") if len(word) > 2 else word
         if units := {unit for unit, names in enumerate(_SPELLINGS) if names & {word, singular}}:
             known |= units

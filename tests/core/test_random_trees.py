@@ -7,8 +7,9 @@ from math import inf
 
 import pytest
 
-from scaffold import ScaffoldingLlm
-from tests.core.trees import Interpreter, Shape, Timed, simplify, simulate, tree
+from scaffold import CallTask, ParallelProcess, ScaffoldingLlm
+from tests.core.helpers import say
+from tests.core.trees import Interpreter, Shape, Timed, later, simplify, simulate, tree
 
 SEEDS = range(150)
 
@@ -41,7 +42,8 @@ def schedule(shape, seeds=SEEDS, **settings):
             await asyncio.gather(*handles.values(), return_exceptions=True)
 
     simulate(main())
-    assert (worker.running, opened) == (0, [])
+    statuses = {node.status for handle in handles.values() for node in handle.trace.walk()}
+    assert (worker.running, opened, statuses) == (0, [], {"done", "failed", "cancelled"})
     return handles, seconds, worker.calls
 
 
@@ -100,6 +102,32 @@ def test_a_rerun_ends_the_same_with_no_calls_and_no_new_lines(tmp_path, budget, 
         before, after = first[seed], second[seed]
         assert (outcome(after), after.usage) == (outcome(before), before.usage), seed
     assert (calls, journal.read_bytes() == stored) == (0, True)
+
+
+def test_a_grant_cancelled_before_its_job_began_goes_to_the_same_task_on_a_rerun(tmp_path):
+    """Within one turn of the loop: a refund, a race that cancels its taker, and a new asker."""
+
+    def sample(seconds, tokens=10):
+        return say("t", max_tokens=10, data={"seconds": seconds, "tokens": tokens, "stopping": 0})
+
+    def asks_late():
+        yield CallTask(fn=later, args=("", 1 + 2e-10))
+        return (yield sample(1))
+
+    def race():
+        branches = [CallTask(fn=later, args=("", 1 + 1e-10)), sample(1)]
+        return (yield ParallelProcess(branches, until=len))
+
+    def controller(prompt):
+        branches = [sample(1, tokens=1), asks_late(), race(), sample(1)]
+        return (yield ParallelProcess(branches, return_exceptions=True))
+
+    async def main():
+        settings = {"token_budget": 11, "journal": tmp_path / "run.jsonl"}
+        async with ScaffoldingLlm(controller, Timed(), **settings) as llm:
+            return outcome(await llm.generate_async("q"))
+
+    assert simulate(main()) == simulate(main()) == ["tx1", "BudgetExceeded", [""], "tx10"]
 
 
 def test_after_a_crash_every_finished_call_is_replayed(tmp_path):

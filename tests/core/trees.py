@@ -56,10 +56,12 @@ def tree(seed, shape, opened, depth=3):
         return tree(rng.random(), shape, opened, depth - 1)
 
     def parallel():
-        enough, took = rng.randint(1, 4), seconds()
+        enough, took, step = rng.randint(1, 4), seconds(), len(seen)
 
         def check(results):
-            return (yield CallTask(fn=later, args=(len(results), took))) == enough
+            count = yield CallTask(fn=later, args=(len(results), took))
+            assert (len(seen), seed in opened) == (step, True), "it outlived its ParallelProcess"
+            return count == enough
 
         return ParallelProcess(
             [branch() for _ in range(rng.randint(0 if seen else 1, 4))],

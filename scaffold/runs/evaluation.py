@@ -92,7 +92,7 @@ class Grader:
 
         output = result.output if result.error is None else None
         correct = is_right(output)
-        any_correct = correct or any(map(is_right, getattr(output, "candidates", ())))
+        any_correct = correct or any(map(is_right, getattr(output, "candidates", None) or ()))
         self.correct += correct
         self.any_correct += any_correct
         return {"expected": expected, "correct": correct, "any_correct": any_correct}

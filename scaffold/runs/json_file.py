@@ -1,6 +1,7 @@
 """Reads JSON Lines, a JSON array or indented objects, without holding the file in memory."""
 
 import json
+import math
 import re
 from collections.abc import Iterator
 from typing import Any
@@ -8,12 +9,25 @@ from typing import Any
 from scaffold.runs.text_file import RECORD_LIMIT, TOO_LONG, TextFile
 
 _SPACE = re.compile(r"\s*")
+_CONTENT_FIRST = r'\[\s*\{\s*"content"\s*:\s*"(?:[^"\\]|\\.)*+'
 # A list that opens with a message is one chat. Any other holds the file's records.
 _CHAT = re.compile(
-    r'\[\s*\{\s*(?:"content"\s*:\s*"(?:[^"\\]|\\.)*+"\s*,\s*"role"'
-    r'|"role"\s*:\s*"(?:(?:system|developer|user|assistant)"|\w+"\s*,\s*"content"))'
+    rf'{_CONTENT_FIRST}"\s*,\s*"role"'
+    r'|\[\s*\{\s*"role"\s*:\s*"(?:(?:system|developer|user|assistant)"|\w+"\s*,\s*"content")'
 )
-_decoder = json.JSONDecoder(parse_constant=lambda name: None)  # NaN, as pandas writes a gap.
+_LIST_START = re.compile(rf"{_CONTENT_FIRST}|\[")
+# What is in memory must reach this far on, or a number or the start of a chat might be cut short.
+_AHEAD = 1000
+
+
+def _finite(text: str) -> float:
+    if math.isinf(number := float(text)):
+        raise ValueError("a number is too large")
+    return number
+
+
+# pandas writes a gap as NaN.
+_decoder = json.JSONDecoder(parse_float=_finite, parse_constant=lambda name: None)
 
 
 def json_values(file: TextFile) -> Iterator[tuple[int, Any]]:
@@ -56,8 +70,9 @@ class _Cursor:
     def at_list_of_records(self) -> bool:
         if self.peek() != "[":
             return False
-        if len(self._text) - self._at < 1000:
-            self._read_more()
+        while start := _LIST_START.match(self._text, self._at):
+            if len(start[0]) > RECORD_LIMIT or not self._read_past(start.end()):
+                break
         return not _CHAT.match(self._text, self._at)
 
     def value(self) -> tuple[int, Any]:
@@ -77,6 +92,8 @@ class _Cursor:
                 raise self._file.error(line, f"invalid JSON: {error}.") from None
             if end - self._at > RECORD_LIMIT:
                 raise self._file.error(line, TOO_LONG)
+            if isinstance(value, int | float) and self._read_past(end):
+                continue
             self.skip(end - self._at)
             return line, value
 
@@ -87,6 +104,10 @@ class _Cursor:
         if self._text[error.pos : error.pos + 1] == "\n":
             fault = "the line ends inside a string"
         return f"invalid JSON: {fault[0].lower()}{fault[1:]} ({place})."
+
+    def _read_past(self, position: int) -> bool:
+        """Whether more had to be read, and could be."""
+        return len(self._text) - position < _AHEAD and self._read_more()
 
     def _read_more(self) -> bool:
         """At least double the unread text, so that a long record takes linear time."""

@@ -5,7 +5,7 @@ import os
 from pathlib import Path
 from typing import Any, Literal, Self
 
-from pydantic import BaseModel
+from pydantic import BaseModel, Field, NonNegativeInt
 
 from scaffold.core.errors import ConfigError
 
@@ -25,10 +25,10 @@ class Manifest(BaseModel):
     version: int = 1
     settings: dict[str, Any]
     input: str
-    input_rows: int
+    input_rows: NonNegativeInt
     input_sha256: str
     columns: dict[str, str]
-    seconds: float = 0.0
+    seconds: float = Field(default=0.0, ge=0, allow_inf_nan=False)
     complete: bool = False
     output_sha256: str | None = None
 
@@ -40,7 +40,7 @@ class Manifest(BaseModel):
         try:
             return cls.model_validate(fields)
         except ValueError:
-            raise ConfigError(f"{path} is damaged. Choose another output.") from None
+            raise _damaged(path) from None
 
     def write(self, path: Path) -> None:
         write_json(path, self.model_dump())
@@ -50,11 +50,13 @@ def read_versioned(path: Path, format: str) -> dict[str, Any]:
     """One of our JSON files. Any other is refused, since the caller means to replace it."""
     try:
         fields = json.loads(path.read_bytes())
-    except ValueError:
+    except (RecursionError, ValueError):
         fields = None
     if not isinstance(fields, dict) or fields.get("format") != format:
         raise ConfigError(f"{path} exists, and scaffold did not write it. Choose another output.")
-    if fields.get("version") != 1:
+    if not isinstance(version := fields.get("version"), int) or version < 1:
+        raise _damaged(path)
+    if version > 1:
         raise ConfigError(f"{path} was written by a newer scaffold. Upgrade to use it.")
     return fields
 
@@ -67,3 +69,7 @@ def write_json(path: Path, fields: dict[str, Any]) -> None:
         file.flush()
         os.fsync(file.fileno())
     draft.replace(path)
+
+
+def _damaged(path: Path) -> ConfigError:
+    return ConfigError(f"{path} is damaged. Choose another output.")

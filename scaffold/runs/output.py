@@ -130,9 +130,9 @@ class Output:
         for name in now | then:
             if now.get(name) != then.get(name):
                 return f"{name} was {then.get(name)!r} and is now {now.get(name)!r}"
-        # Rows may be added at the end.
-        if self._prompts.digest(previous.input_rows) != previous.input_sha256:
-            return f"it was made from other rows ({previous.input_rows:,} of {previous.input})"
+        rows = previous.input_rows  # More may have been added at the end.
+        if rows > len(self._prompts) or self._prompts.digest(rows) != previous.input_sha256:
+            return f"it was made from other rows ({rows:,} of {previous.input})"
         return None
 
 

@@ -5,7 +5,7 @@ import json
 import re
 import reprlib
 from collections.abc import Collection, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
@@ -27,6 +27,7 @@ _NAME = r"[^\W\d][\w -]*"
 _BRACES = re.compile(
     rf"\\[a-zA-Z]{{2,}}(?:\{{[^{{}}]*\}})+|\{{(?P<text>\{{{_NAME}\}})\}}|\{{(?P<field>{_NAME})\}}"
 )
+_JSON_LIST = re.compile(r"\s*\[\s*[{\]]")
 
 
 @dataclass(frozen=True)
@@ -171,19 +172,25 @@ def _fields_of(template: str) -> list[str]:
 
 
 def _as_prompt(place: str, name: str, value: Any) -> str | list[Message]:
-    if isinstance(value, str) and _fold(name) == "messages":  # A chat in a cell of a table.
-        with suppress(ValueError):
-            value = json.loads(value) if value.lstrip().startswith("[") else value
+    if isinstance(value, str) and _fold(name) == "messages" and _JSON_LIST.match(value):
+        try:  # A chat in a cell of a table.
+            value = json.loads(value)
+        except (RecursionError, ValueError) as error:
+            raise ConfigError(f"{place}: {name!r} is invalid JSON: {error}.") from None
     if isinstance(value, int | float) and not isinstance(value, bool):
         return str(value)
     if value is None or value == [] or (isinstance(value, str) and not value.strip()):
         raise ConfigError(f"{place}: {name!r} is empty or missing. Fill it in, or drop the row.")
     if isinstance(value, str):
         return value
-    if isinstance(value, list) and all(isinstance(each, dict) and "role" in each for each in value):
+    if isinstance(value, list) and all(map(_is_message, value)):
         # Parquet gives every message the fields of all, and templates ask which are present.
         return [{k: v for k, v in m.items() if v is not None or k == "content"} for m in value]
     raise ConfigError(
         f"{place}: {name!r} must be text or a list of messages that each have a 'role', "
         f"not {reprlib.repr(value)}."
     )
+
+
+def _is_message(value: object) -> bool:
+    return isinstance(value, dict) and isinstance(value.get("role"), str)

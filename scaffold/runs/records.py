@@ -113,5 +113,5 @@ def _parquet(path: Path, name: str) -> Iterator[tuple[str, dict[str, Any]]]:
                 if len(data) > RECORD_LIMIT:
                     raise ConfigError(f"{place}: {TOO_LONG}")
                 yield place, from_json(data)
-    except (pyarrow.ArrowException, OSError) as error:
+    except (pyarrow.ArrowException, OSError, OverflowError, ValueError) as error:
         raise ConfigError(f"{name} cannot be read as Parquet. {describe(error)}") from None

@@ -7,6 +7,7 @@ import base64
 import hashlib
 import html
 import json
+import math
 import os
 from collections.abc import Iterator, Mapping
 from contextlib import closing
@@ -84,16 +85,21 @@ def _entry(start: Start, nodes: list[Node]) -> dict[str, Any]:
     answer = result.get("answer") if isinstance(result, Mapping) else None
     tasks = [node for node in nodes if "task" in node]
     return {
-        "time": start["time"],
+        "time": _finite(start["time"]),
         "status": "unfinished" if root["status"] == "running" else root["status"],
         "prompt": as_text(start["prompt"])[:_PREVIEW],
         "outcome": (as_text(answer) or gist(root))[:_PREVIEW],
         "calls": sum(task.get("usage", {}).get("calls", 0) for task in tasks),
         "tokens": sum(task.get("usage", {}).get("completion_tokens", 0) for task in tasks),
         "cancelled": sum(task["status"] == "cancelled" for task in tasks),
-        "seconds": duration(nodes),
+        "seconds": _finite(duration(nodes)),
         "html": trace_html(start["prompt"], nodes),
     }
+
+
+def _finite(number: float) -> float:
+    """A browser parses no `Infinity`, so one damaged time would leave the whole page empty."""
+    return number if math.isfinite(number) else 0.0
 
 
 def _embed(entry: dict[str, Any]) -> str:

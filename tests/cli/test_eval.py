@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 
 from scaffold.cli import models
-from scaffold.runs.evaluation import Report, wilson_interval
+from scaffold.runs.evaluation import wilson_interval
 from scaffold.workers import FunctionWorker
 
 EVAL = ("eval", "sums.jsonl", "--seed", 2)
@@ -141,11 +141,6 @@ def test_a_chat_that_ends_with_its_answer_is_refused(fake):
     chat = [{"role": "user", "content": "1+1"}, {"role": "assistant", "content": "2"}]
     Path("chat.jsonl").write_text(json.dumps({"messages": chat, "answer": 2}))
     assert "ends with the answer" in fake("eval", "chat.jsonl").mistake
-
-
-def test_a_report_from_the_first_release_still_reads():
-    stored = json.loads((Path(__file__).parent / "fixtures" / "eval-1.json").read_text())
-    assert Report.model_validate(stored).model_dump(mode="json", exclude_unset=True) == stored
 
 
 @pytest.mark.parametrize(

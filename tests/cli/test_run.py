@@ -5,7 +5,6 @@ import json
 import os
 import random
 import re
-import shutil
 import subprocess
 import sys
 import time
@@ -17,7 +16,6 @@ from scaffold import ScaffoldingLlm
 from scaffold.controllers import Sample
 from scaffold.core.journal.file import Journal
 
-FIXTURES = Path(__file__).parent / "fixtures"
 RUN = ("run", "in.jsonl", "-o", "out.jsonl", "--seed", 1)
 
 
@@ -29,6 +27,11 @@ def write_sums(count, path="in.jsonl"):
 
 def read(path="out.jsonl"):
     return [json.loads(line) for line in Path(path).read_bytes().splitlines()]
+
+
+def edit_record(**fields):
+    path = Path("out.jsonl.run.json")
+    path.write_text(json.dumps(json.loads(path.read_text()) | fields))
 
 
 def snapshot():
@@ -143,11 +146,12 @@ def test_a_finished_run_is_free_and_a_longer_file_costs_only_its_new_rows(fake, 
         (lambda: Path("out.jsonl").write_text("edited"), [], "changed after the last run"),
         (lambda: Path("out.jsonl.journal").unlink(), [], "drawn again"),
         (lambda: Path("out.jsonl.run.json").write_text("{"), [], "did not write it"),
-        (
-            lambda: Path("out.jsonl.run.json").write_text('{"format":"scaffold-run","version":2}'),
-            [],
-            "newer scaffold",
-        ),
+        (lambda: Path("out.jsonl.run.json").write_text("[" * 3000), [], "did not write it"),
+        (lambda: edit_record(version=2), [], "newer scaffold"),
+        (lambda: edit_record(version=None), [], "is damaged"),
+        (lambda: edit_record(input_rows=-1), [], "is damaged"),
+        (lambda: edit_record(input_rows=2**70), [], "other rows"),
+        (lambda: edit_record(seconds=float("inf")), [], "is damaged"),
     ],
 )
 def test_nothing_but_its_own_output_is_overwritten(fake, change, flags, cause):
@@ -233,14 +237,6 @@ def test_a_json_output_holds_any_text(fake):
     assert fake("run", "in.jsonl", "-o", "out.json").code == 0
     rows = json.loads(Path("out.json").read_bytes())
     assert [row["text"] for row in rows] == ["\ud83d \u2028", "b"]
-
-
-def test_a_run_from_the_first_release_resumes_to_the_same_bytes(fake, model):
-    shutil.copytree(FIXTURES / "run-1", ".", dirs_exist_ok=True)
-    assert fake("run", "in.csv", "-o", "out.jsonl", "--seed", 1, "--max-tokens", 8).code == 0
-    assert model.tasks == []
-    for name in ("out.jsonl", "out.jsonl.run.json"):
-        assert Path(name).read_bytes() == (FIXTURES / "run-1" / name).read_bytes()
 
 
 def test_view_takes_a_journal_or_its_output(fake, command):

@@ -138,6 +138,17 @@ def test_parquet(read):
     ]
 
 
+@pytest.mark.parametrize(("value", "kind"), [(2**31 - 1, "date32"), (b"\xff", "string")])
+def test_parquet_with_a_value_that_python_cannot_hold(read, value, kind):
+    import pyarrow
+    from pyarrow import parquet
+
+    column = pyarrow.array([value], "int32" if kind == "date32" else "binary").view(kind)
+    parquet.write_table(pyarrow.table({"prompt": ["a"], "x": column}), "a.parquet")
+    with pytest.raises(ConfigError, match="cannot be read as Parquet"):
+        read("a.parquet", None)
+
+
 def test_a_named_pipe(read):
     os.mkfifo("pipe")
 
@@ -182,6 +193,10 @@ def test_a_template_leaves_latex_and_json_alone(read):
         ("a.json", '[\n"a"\n"b"]', "line 3: invalid JSON: expected a comma"),
         ("a.json", '["a",', "line 1: invalid JSON"),
         ("a.json", b"[" * 99_999, "line 1: invalid JSON"),
+        ("a.json", '{"prompt": "a", "n": 1e999}', "line 1: .*too large"),
+        ("a.jsonl", '{"messages": [{"role": null}]}', "line 1: .*each have a 'role'"),
+        ("a.tsv", 'messages\tid\n[{"role": "user"\t1', "line 2: 'messages' is invalid JSON"),
+        ("a.csv", b'messages\n[{"a":' + b"[" * 3000, "line 2: 'messages' is invalid JSON"),
         ("a.parquet", b"PAR1 and no more", "cannot be read as Parquet"),
     ],
     ids=lambda value: value[:30] if isinstance(value, str) else "bytes",
@@ -213,6 +228,14 @@ def test_json_reads_the_same_wherever_the_blocks_end(read, monkeypatch):
         text = rng.choice([json_lines(rows), json.dumps(rows), json.dumps(rows, indent=1)])
         monkeypatch.setattr(text_file, "_BLOCK", rng.randint(1, 50))
         assert [row.columns for row in read("a.json", text)] == rows
+
+
+def test_the_end_of_a_block_cuts_no_number_and_hides_no_chat(read, monkeypatch):
+    chat = [{"content": 'a "long" turn ' * 300, "role": "user"}]
+    for size in range(1, 12):
+        monkeypatch.setattr(text_file, "_BLOCK", size)
+        rows = read("a.jsonl", json_lines([12345, -1.5e-9, chat, chat]))
+        assert [row.prompt for row in rows] == ["12345", "-1.5e-09", chat, chat]
 
 
 def test_a_json_array_is_not_held_in_memory(tmp_path):

@@ -1,4 +1,10 @@
-"""A worker of your own, with its own task type: look facts up, then answer from them."""
+"""A worker of your own, with its own task type: look facts up, then answer from them.
+
+Run this file, or hand the controller and the worker to a command:
+
+    scaffold ask "When does the ferry leave?" --worker search=examples/custom_worker.py:notes \\
+        --method examples/custom_worker.py:answer_from_notes
+"""
 
 import re
 
@@ -55,9 +61,12 @@ def answer_from_notes(question: str) -> Steps[str]:
     return f"{answer.text}\nSource: {found.texts[0]}"
 
 
+notes = NotesWorker(NOTES)
+
+
 def main() -> None:
     with load_worker("HuggingFaceTB/SmolLM2-135M-Instruct") as model:
-        workers = {"generation": model, "search": NotesWorker(NOTES)}
+        workers = {"generation": model, "search": notes}
         with ScaffoldingLlm(answer_from_notes, workers) as llm:
             print(llm.generate("When was the lighthouse built?").text)
 

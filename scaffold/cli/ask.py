@@ -16,6 +16,7 @@ from scaffold.cli.models import open_llm, open_workers
 from scaffold.cli.options import Journal, Json, OneMethod, Options, Width, shared_options
 from scaffold.cli.terminal import console, note, one_line, printable, reserve_stdout
 from scaffold.core.errors import describe
+from scaffold.core.plain import plain
 from scaffold.runs.batch import passed_over
 from scaffold.runs.rows import answer_of
 
@@ -58,7 +59,7 @@ def ask(
     if (error := passed_over(result)) is not None:
         note(f"Warning: answered without a call that failed: {describe(error)}", "yellow")
     if as_json:
-        print(json.dumps(_as_json(result, seconds)))
+        print(json.dumps(plain(_as_json(result, seconds), lenient=True)))
         return
     if not streams:
         print(printable(result.text))

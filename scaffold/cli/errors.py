@@ -36,6 +36,8 @@ def _explain(error: BaseException) -> str:
         return f"This needs {error.name}. In scaffold's folder, run: pip install '.[{extra}]'"
     if isinstance(error, OSError) and error.strerror:
         return f"{error.filename}: {error.strerror}." if error.filename else f"{error.strerror}."
+    if isinstance(error, ScaffoldError) and str(error).startswith("No worker has the tag"):
+        return f"{describe(error)} Add one with --worker TAG=MODEL, or with --reward-model."
     if isinstance(error, ScaffoldError | TimeoutError | SyntaxError):
         return describe(error)
     if isinstance(error, SystemExit):

@@ -13,7 +13,14 @@ import typer
 from rich import progress
 from rich.text import Text
 
-from scaffold import ConfigError, ScaffoldError, ScaffoldingLlm, ScaffoldingResult, Worker
+from scaffold import (
+    BudgetExceeded,
+    ConfigError,
+    ScaffoldingLlm,
+    ScaffoldingResult,
+    Worker,
+    WorkerError,
+)
 from scaffold.cli.errors import report
 from scaffold.cli.models import model_name
 from scaffold.cli.options import Options, flag
@@ -24,6 +31,8 @@ from scaffold.runs.output import Write
 from scaffold.runs.prompts import Prompts, Row, open_prompts
 from scaffold.runs.records import Format
 from scaffold.runs.rows import result_columns
+
+_ROUTINE = (BudgetExceeded, TimeoutError, WorkerError)  # Failures that are no bug in the method.
 
 input_flag = functools.partial(flag, "Input")
 
@@ -124,7 +133,7 @@ class _Troubles:
             if (error := passed_over(result)) is not None:
                 self.partial += 1
                 self.cause = self.cause or describe(error)
-        elif not (self.has_shown_bug or isinstance(result.error, ScaffoldError | TimeoutError)):
+        elif not (self.has_shown_bug or isinstance(result.error, _ROUTINE)):
             self.has_shown_bug = True
             report(f"The row at {row.place} failed", result.error)
 

@@ -88,6 +88,11 @@ def test_two_models_and_a_custom_worker_share_the_flags(command, loaded):
         assert loaded[name].options["dtype"] == "half"
 
 
+@pytest.mark.parametrize("args", [("ask", "hi"), ("run", "in.csv")])
+def test_a_missing_worker_gets_the_flag_that_adds_it(fake, args):
+    assert "--worker TAG=MODEL" in fake(*args, "--method", "mine.py:debate").err
+
+
 def test_a_run_resumes_only_with_the_same_workers(command, loaded):
     run = ("run", "in.csv", "-o", "out.jsonl", "-m", "small", *DEBATE)
     assert command(*run).code == command(*run).code == 0
@@ -185,3 +190,16 @@ def test_a_file_does_not_replace_the_module_of_its_name(fake):
         "import json\ndef f(prompt):\n    yield []\n    return json.dumps(prompt)\n"
     )
     assert fake("ask", "hi", "--method", "json.py:f").out == '"hi"\n'
+
+
+def test_an_output_of_any_kind_gives_valid_json(fake):
+    Path("odd.py").write_text(
+        "from decimal import Decimal\n"
+        "class Output:\n"
+        "    text, score, confidence, candidates = '1', float('-inf'), Decimal(1), None\n"
+        "def odd(prompt):\n    yield []\n    return Output()\n"
+    )
+    [result] = fake("ask", "hi", "--method", "odd.py:odd", "--json").rows
+    assert (result["score"], result["confidence"]) == ("-Infinity", "1")
+    [report] = fake("eval", "in.csv", "--method", "odd.py:odd", "--json").rows
+    assert report["results"][1]["correct"] == 1

@@ -1,6 +1,7 @@
 """The front door: a controller and its workers, called from any thread."""
 
 import asyncio
+import inspect
 import os
 import threading
 from collections.abc import Generator, Iterable, Mapping
@@ -16,6 +17,7 @@ from scaffold.core.request import Request, Settings, is_one_prompt, request_key
 from scaffold.core.scheduler import Scheduler
 from scaffold.core.scratch import Occurrences
 from scaffold.core.tasks import Message, Tag, check_sampling
+from scaffold.core.threads import is_async
 from scaffold.core.worker import Worker, stop_worker
 
 if TYPE_CHECKING:
@@ -263,6 +265,11 @@ def _check_workers(workers: Any) -> dict[Tag, Worker]:
             raise ConfigError(
                 f"The worker for {tag!r} is {worker!r}, not a Worker instance. "
                 "Use LocalWorker(name) for a model, or FunctionWorker(fn) for a function."
+            )
+        if not (is_async(worker.run_task) or is_async(inspect.unwrap(worker.run_task))):
+            raise ConfigError(
+                f"{type(worker).__name__}.run_task must be written `async def run_task`. "
+                "For blocking code, use FunctionWorker(fn), which runs it on a thread."
             )
         check_sampling(f"{type(worker).__name__}.defaults", worker.defaults)
     return tagged

@@ -62,6 +62,7 @@ def test_what_counts_as_one_prompt():
         {"workers": "a/model"},
         {"workers": {1: Puppet()}},
         {"workers": Puppet(temprature=1)},
+        {"workers": type("Blocking", (Worker,), {"run_task": lambda self, task: "text"})()},
         {"max_parallel_requests": 0},
         {"seed": "1"},
         {"timeout": 0},

@@ -197,7 +197,7 @@ class Interpreter:
         deadline = now + (spec.timeout or inf)
         unstarted, running, arrived, results = deque(enumerate(spec.branches)), [], {}, []
         while len(results) < len(spec.branches):
-            if len(results) not in arrived:
+            if len(results) not in arrived and all(end > now for end, _, _ in running):
                 while unstarted and len(running) < (spec.limit or inf):
                     index, branch = unstarted.popleft()
                     end, value = self.play(branch, now, min(stop, deadline))

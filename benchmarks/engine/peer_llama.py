@@ -19,6 +19,7 @@ _BEST = {
     "samples": ("-np 16 -kvu -c 2048 -fa off -ctk {kv} -ctv {kv}", 1),
     "batch": ("-np 32 -kvu -c 8192 -fa on", 32),
     "single": ("-np 1 -c 512 -fa on", 1),
+    "queue": ("-np 64 -kvu -c 10240 -fa on", 64),
     "gpu-samples": ("-np 256 -kvu -c 131072 -fa on", 16),
 }
 

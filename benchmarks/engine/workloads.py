@@ -69,6 +69,7 @@ WORKLOADS = {
         Workload("batch", prompts=32, common=0, own=(56, 72), samples=1, new=(16, 128)),
         Workload("single", prompts=1, common=0, own=(115, 115), samples=1, new=(64, 64)),
         Workload("tree", prompts=1, common=0, own=(600, 600), samples=16, new=(24, 24), steps=8),
+        Workload("queue", prompts=192, common=0, own=(12, 20), samples=1, new=(4, 128)),
         Workload(
             "gpu-samples", prompts=16, common=2048, own=(128, 128), samples=16, new=(256, 256)
         ),

@@ -14,9 +14,9 @@ from scaffold.workers.engine.check import Check
 from scaffold.workers.engine.cohorts import CohortRunner, Mixing
 from scaffold.workers.engine.memory import pool_pages
 from scaffold.workers.engine.options import Options
-from scaffold.workers.engine.paged import PagedModel, Unsupported
+from scaffold.workers.engine.paged import PagedModel
 from scaffold.workers.engine.prefix_tree import PAGE
-from scaffold.workers.engine.sequence import Runner
+from scaffold.workers.engine.sequence import Runner, Unsupported
 from scaffold.workers.engine.tuned import tuned_model
 from scaffold.workers.engine.twin import make_twin
 from scaffold.workers.pretrained import Loaded

@@ -8,8 +8,8 @@ from torch import Tensor
 
 from scaffold.workers.engine.admission import Admission
 from scaffold.workers.engine.batcher import Batcher
-from scaffold.workers.engine.paged import PagedModel, Unsupported
-from scaffold.workers.engine.sequence import Runner, Sequence
+from scaffold.workers.engine.paged import PagedModel
+from scaffold.workers.engine.sequence import Runner, Sequence, Unsupported
 from scaffold.workers.engine.twin import make_twin, set_attention
 
 _STEPS = 3

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from scaffold.workers.engine.admission import Admission
-from scaffold.workers.engine.sequence import Read, Sequence
+from scaffold.workers.engine.sequence import Read, Sequence, Unsupported
 
 # Who may share a cohort: it depends on whether the model honours padding, and on whether its
 # cache can select rows.
@@ -139,6 +139,8 @@ class CohortRunner:
         arguments = {name: value for name, value in optional.items() if name in self._accepts}
         arguments[self._cache_name] = cohort.cache
         result = self._model(input_ids=tokens, use_cache=True, **arguments)
+        if self._cache_name not in result:
+            raise Unsupported("it returns no cache")
         cohort.cache, cohort.mask = result[self._cache_name], mask
         logits: Tensor = result.logits[:, -outputs:]
         return logits

@@ -11,16 +11,13 @@ from scaffold.workers.engine.attention import Kernel, Scoring
 from scaffold.workers.engine.batcher import Batch
 from scaffold.workers.engine.plan import make_plan
 from scaffold.workers.engine.prefix_tree import PAGE
+from scaffold.workers.engine.sequence import Unsupported
 from scaffold.workers.engine.twin import set_attention
 
 _NAME = "scaffold_paged"
 
 # What models hand their attention function that does not change its result.
 _HARMLESS = {"dropout", "position_ids", "use_cache", "cache_position", "logits_to_keep"}
-
-
-class Unsupported(Exception):
-    """The paged path cannot run this model exactly. The message says why."""
 
 
 @dataclass(frozen=True)

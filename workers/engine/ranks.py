@@ -90,7 +90,7 @@ def _check_split(options: Options) -> None:
     kind = pick_device(loading["device"]).type
     if kind not in ("cpu", "cuda") or (kind == "cuda" and torch.cuda.device_count() < ranks):
         raise ConfigError(f"tensor_parallel={ranks} needs {ranks} CUDA devices, or device='cpu'.")
-    source = whereabouts({**loading, **(loading["model_kwargs"] or {})})
+    source = whereabouts({**loading, **(loading.get("model_kwargs") or {})})
     name = os.path.expanduser(options.model)
     config = from_pretrained(AutoConfig, name, source).get_text_config()
     if not getattr(config, "base_model_tp_plan", None):

@@ -34,6 +34,10 @@ class Read(NamedTuple):
     row: int
 
 
+class Unsupported(Exception):
+    """A runner cannot run this model exactly. The message says why."""
+
+
 class Runner(Protocol):
     """Decides what runs in each step, and runs it."""
 

@@ -1,8 +1,10 @@
 """What users may rely on is recorded, and the reference shows all of it truly."""
 
+import ast
 import difflib
 import inspect
 import re
+from contextlib import suppress
 
 import pytest
 
@@ -78,6 +80,18 @@ def test_the_reference_shows_no_name_or_signature_that_we_lack():
     assert sum(map(bool, calls)) > len(NAMES) / 2
     for name, member, shown in (call.groups() for call in calls if call):
         assert surface.signature(getattr(NAMES[name], member) if member else NAMES[name]) == shown
+
+
+@pytest.mark.parametrize("page", PAGES, ids=repr)
+def test_calls_in_a_pages_text_name_real_arguments(page):
+    for span in page.code_spans():
+        name = span.partition("(")[0]
+        if name in NAMES and span.endswith(")") and "=" in span:
+            with suppress(SyntaxError):  # A signature, with its `*`.
+                keywords = ast.parse(span, mode="eval").body.keywords
+                inspect.signature(NAMES[name]).bind_partial(
+                    **{keyword.arg: None for keyword in keywords if keyword.arg}
+                )
 
 
 def test_the_manual_mentions_every_flag_method_variable_and_route():

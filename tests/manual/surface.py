@@ -136,12 +136,17 @@ def _describe_class(path, cls):
     yield f"class {path}({base.__name__})" if base else f"class {path}"
     if is_made_by_users(cls):
         yield from (f"    {word}" for word in parameters(cls))
-    for name, member in members(cls).items():
-        if inspect.isfunction(member):
-            is_async = inspect.iscoroutinefunction(member) or inspect.isasyncgenfunction(member)
-            yield f"    {'async ' if is_async else ''}.{name}{signature(member)}"
-        else:
-            yield f"    .{name}"
+    methods = {name: each for name, each in members(cls).items() if inspect.isfunction(each)}
+    yield from (f"    .{name}" for name in members(cls) if name not in methods)
+    for name, method in methods.items():
+        yield from _describe_function(f"{path}.{name}", method)
+
+
+def _describe_function(path, function):
+    """An argument a line, so that a new one changes no line."""
+    is_async = inspect.iscoroutinefunction(function) or inspect.isasyncgenfunction(function)
+    yield f"async def {path}" if is_async else f"def {path}"
+    yield from (f"    {word}" for word in parameters(function))
 
 
 def _python():
@@ -149,7 +154,7 @@ def _python():
         if isinstance(value, type):
             yield from _describe_class(path, value)
         elif inspect.isfunction(value):
-            yield f"def {path}{signature(value)}"
+            yield from _describe_function(path, value)
         else:
             yield path
             if isinstance(value, tuple):

@@ -1,20 +1,31 @@
 PYTHON ?= python3
 BIN := .venv/bin
+OLDEST := .venv/oldest
+PARALLEL := --numprocesses 2 --dist loadfile
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
 
-.PHONY: demo test lint gpu-check
+.PHONY: demo test lint test-oldest gpu-check
 
 demo: .venv/.installed
 	$(BIN)/python examples/demo.py
 
 test: lint
-	$(BIN)/pytest
+	$(BIN)/pytest $(PARALLEL)
 
 lint: .venv/.installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# The lowest versions that pyproject.toml admits, which uv can resolve and pip cannot.
+test-oldest: $(BIN)/python
+	$(BIN)/python -m pip install --quiet uv
+	$(BIN)/uv venv --quiet --clear --python $(BIN)/python $(OLDEST)
+	$(BIN)/uv pip compile --quiet pyproject.toml --python $(OLDEST) --resolution lowest-direct \
+	    $(foreach extra,mcp parallel parquet plot ray serve,--extra $(extra)) -o $(OLDEST)/pins.txt
+	$(BIN)/uv pip install --quiet --python $(OLDEST) --constraint $(OLDEST)/pins.txt --editable '.[dev]'
+	$(OLDEST)/bin/pytest $(PARALLEL)
 
 # With a Python that already has CUDA torch. It installs and downloads nothing.
 gpu-check:

@@ -1,6 +1,11 @@
+import os
+
 import pytest
 
 from tests.models import SMOL, byte_tokenizer, tiny_model
+
+if "PYTEST_XDIST_WORKER" in os.environ:  # Threads that spin would starve the other test process.
+    os.environ.setdefault("OMP_WAIT_POLICY", "passive")
 
 
 @pytest.fixture(scope="session")

@@ -5,6 +5,7 @@ import contextlib
 import json
 import os
 import threading
+import time
 
 import pytest
 
@@ -104,6 +105,23 @@ def test_lines_reach_the_disk_during_a_run_and_a_slow_disk_holds_up_nothing(jour
             disk.set()
         eventually(lambda: journal.stat().st_size in synced)
     eventually(lambda: not syncer.is_alive())
+
+
+def test_a_sync_under_way_does_not_keep_the_lock_past_shutdown(journal, monkeypatch):
+    syncing = threading.Event()
+
+    def fsync(descriptor):
+        if not syncing.is_set():
+            held = os.dup(descriptor)  # The kernel holds the open file, and so its lock, like this.
+            syncing.set()
+            time.sleep(0.2)
+            os.close(held)
+
+    monkeypatch.setattr(file, "SYNC_SECONDS", 0.005)
+    monkeypatch.setattr(os, "fsync", fsync)
+    with ScaffoldingLlm(echo, Puppet(), journal=journal):
+        syncing.wait()
+    assert len(run(journal)) == 3
 
 
 def test_the_lock_dies_with_its_process_though_a_fork_lives_on(journal):

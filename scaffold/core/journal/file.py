@@ -156,6 +156,8 @@ class Journal(JournalReader):
         if not self._file.closed:
             with contextlib.suppress(JournalError):  # The requests concerned have reported it.
                 self.append()
+            self._closed.set()
+            self._syncer.join()  # A sync under way holds the file open, and with it the lock.
             with contextlib.suppress(OSError):
                 os.fsync(self._file.fileno())
         super().close()
@@ -171,11 +173,12 @@ class Journal(JournalReader):
         self._file.seek(self._size - 1)
         if self._file.read(1) != b"\n":
             self._write(b"\n")
-        closed = threading.Event()
-        undo.callback(closed.set)
-        threading.Thread(
+        self._closed = closed = threading.Event()
+        undo.callback(closed.set)  # For a journal that is dropped without `close`.
+        self._syncer = threading.Thread(
             target=_keep_synced, args=(self._file, closed), name="scaffold-journal", daemon=True
-        ).start()
+        )
+        self._syncer.start()
 
     def _lock(self) -> None:
         """The system drops this lock with the process, so a crash leaves nothing to clean up."""

@@ -86,12 +86,18 @@ def open_llm(
     defaults: Mapping[str, Any],
     journal: Path | None = None,
 ) -> Iterator[ScaffoldingLlm]:
-    """While it is open, the workers of --model and --worker have these `defaults` too."""
+    """While it is open, the workers of --model and --worker have these `defaults` too.
+
+    Those that are there for the default model's sake go to it alone.
+    """
+    asked = {key: value for key, value in defaults.items() if key not in options.implied_sampling}
+    by_tag = {"generation": defaults, **dict.fromkeys(options.more_workers, asked)}
     with ExitStack() as stack:
-        for tag in ("generation", *options.more_workers) if defaults else ():
-            before = workers[tag].defaults
-            _set_defaults(workers[tag], {**before, **defaults})
-            stack.callback(_set_defaults, workers[tag], before)
+        for tag, added in by_tag.items():
+            if added:
+                before = workers[tag].defaults
+                _set_defaults(workers[tag], {**before, **added})
+                stack.callback(_set_defaults, workers[tag], before)
         llm = ScaffoldingLlm(controller, workers, journal=journal, **options.scheduling)
         yield stack.enter_context(llm)
 

@@ -103,9 +103,14 @@ class Options:
 
     @property
     def sampling(self) -> dict[str, Any]:
-        """The fields of `GenerationTask` that the flags set."""
-        given = self.given("system", "max_tokens", "temperature", "top_p")
-        return given if self.model else _DEFAULT_MODELS_SAMPLING | given
+        """The fields of `GenerationTask` that the flags set, or that the default model needs."""
+        return self.implied_sampling | self.given("system", "max_tokens", "temperature", "top_p")
+
+    @property
+    def implied_sampling(self) -> dict[str, Any]:
+        """The part of `sampling` that no flag asked for."""
+        implied = {} if self.model else _DEFAULT_MODELS_SAMPLING
+        return {name: value for name, value in implied.items() if not self.given(name)}
 
     @property
     def scheduling(self) -> dict[str, Any]:

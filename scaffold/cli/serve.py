@@ -8,6 +8,7 @@ from typing import Annotated
 
 import typer
 
+import scaffold.workers
 from scaffold import ConfigError, Worker
 from scaffold.cli.methods import several_methods, split_commas
 from scaffold.cli.models import model_name, open_llm, open_workers
@@ -72,9 +73,10 @@ def serve(
 
 
 def _engine_stats(worker: Worker) -> Callable[[], object] | None:
-    """`LocalWorker.stats`. The class is known by its module, since importing it loads torch."""
-    is_local = type(worker).__module__ == "scaffold.workers.local"
-    return getattr(worker, "stats", None) if is_local else None
+    # The cheap test comes first, since naming the class loads torch.
+    if hasattr(worker, "stats") and isinstance(worker, scaffold.workers.LocalWorker):
+        return worker.stats
+    return None
 
 
 @contextmanager

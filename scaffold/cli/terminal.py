@@ -1,5 +1,6 @@
 """Which stream gets what, and how others' text gets to a terminal safely."""
 
+import ctypes
 import logging
 import os
 import re
@@ -39,8 +40,16 @@ def reserve_stdout() -> Iterator[TextIO]:
             data = stack.enter_context(open(copy, "w", encoding=data.encoding, errors=data.errors))
             os.dup2(sys.stderr.fileno(), descriptor)
             stack.callback(os.dup2, copy, descriptor)
+            stack.callback(_flush, sys.stdout)
         stack.enter_context(redirect_stdout(sys.stderr))
         yield data
+
+
+def _flush(stdout: TextIO) -> None:
+    """Empty Python's buffer and C's, or what they hold would follow the data at exit."""
+    stdout.flush()
+    if os.name == "posix":
+        ctypes.CDLL(None).fflush(None)
 
 
 def console(*, stderr: bool) -> Console:

@@ -43,8 +43,12 @@ def own_worker(spec: str) -> Worker:
         try:
             inspect.signature(found).bind()
         except TypeError as error:
-            fix = "Name a worker, or a function that makes one with no arguments."
-            raise ConfigError(f"Cannot call {spec}: {error}. {fix}") from None
+            raise ConfigError(
+                f"Cannot call {spec}: {error}. Name a worker, or a function that makes one with "
+                "no arguments. If this one takes a task, wrap it in FunctionWorker."
+            ) from None
+        if inspect.iscoroutinefunction(found):
+            raise ConfigError(f"{spec} is async. Use plain `def`, and await in the worker's start.")
         found = found()
     if not isinstance(found, Worker):
         raise ConfigError(f"{spec} must be a Worker or make one, not {type(found).__name__}.")

@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 import scaffold.workers
+from scaffold.cli.serve import _engine_stats
 from tests.cli.fake_model import FakeModel
 
 ATLAS = """
@@ -35,6 +36,9 @@ def needs(path):
 
 def nothing():
     pass
+
+async def later():
+    return Atlas()
 """
 METHODS = """
 import os, sys
@@ -88,6 +92,13 @@ def test_two_models_and_a_custom_worker_share_the_flags(command, loaded):
         assert loaded[name].options["dtype"] == "half"
 
 
+def test_the_default_models_sampling_is_for_it_alone(command, loaded, monkeypatch):
+    monkeypatch.setattr("scaffold.cli.models._announce_default", lambda device: "small")
+    assert command("ask", "say a", *DEBATE, "--top-p", 0.5).code == 0
+    [small], [big] = loaded["small"].tasks, loaded["big"].tasks
+    assert (small.temperature, small.top_p, big.temperature, big.top_p) == (0.7, 0.5, None, 0.5)
+
+
 @pytest.mark.parametrize("args", [("ask", "hi"), ("run", "in.csv")])
 def test_a_missing_worker_gets_the_flag_that_adds_it(fake, args):
     assert "--worker TAG=MODEL" in fake(*args, "--method", "mine.py:debate").err
@@ -128,6 +139,8 @@ def test_the_reward_model_may_be_a_worker(fake):
         (["--worker", "a=b", "--method", "vote"], "Nothing would use --worker a"),
         (["--worker", "a=atlas.py"], "It has Atlas, Parrot, Fixed, longest."),
         (["--worker", "a=atlas.py:needs"], "missing a required argument: 'path'"),
+        (["--reward-model", "atlas.py:needs"], "wrap it in FunctionWorker"),
+        (["--worker", "a=atlas.py:later"], "is async"),
         (["--worker", "a=atlas.py:nothing"], "must be a Worker or make one, not NoneType"),
         (["-m", "atlas.py:Fixed", "--top-p", 0.5], "Make it a plain attribute"),
         (["-m", "atlas.py:Parrot", "--device", "cpu"], "--device is for a local model"),
@@ -151,11 +164,28 @@ def test_what_a_method_prints_goes_to_standard_error(fake, args):
     assert "thinking\n" in outcome.err
 
 
-def test_so_does_what_its_child_process_prints(fake_argv):
+def test_so_does_what_its_child_process_prints_and_what_waits_in_a_buffer(fake_argv, monkeypatch):
+    monkeypatch.delenv("PYTHONUNBUFFERED", raising=False)
+    buffered = "print('from Python', file=sys.__stdout__)\nctypes.CDLL(None).puts(b'from C')\n"
+    Path("mine.py").write_text(f"import ctypes\n{METHODS}{buffered}")
     argv = fake_argv("ask", "say a", "--method", "mine.py:chatty", "--json")
     done = subprocess.run(argv, capture_output=True, text=True, check=True)
     assert json.loads(done.stdout)["text"] == "a"
-    assert done.stderr == "thinking\nfrom a child\n"
+    assert done.stderr == "thinking\nfrom a child\nfrom Python\nfrom C\n"
+
+
+def test_serve_watches_the_engine_of_a_local_worker_and_of_its_subclass_alone(monkeypatch):
+    class Local(FakeModel):  # The real one would load torch.
+        def stats(self): ...
+
+    class Logged(Local): ...
+
+    class Counting(FakeModel):
+        def stats(self): ...
+
+    monkeypatch.setitem(vars(scaffold.workers), "LocalWorker", Local)
+    assert _engine_stats(logged := Logged()) == logged.stats
+    assert _engine_stats(Counting()) is _engine_stats(FakeModel()) is None
 
 
 def test_a_reader_that_leaves_gets_no_error(fake_argv):

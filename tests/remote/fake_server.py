@@ -109,6 +109,8 @@ class _Handler(BaseHTTPRequestHandler):
 
     def _start(self, code, kind, headers):
         self.send_response(code)
+        if self.close_connection:  # The client asked for that, and takes silence for a no.
+            self.send_header("connection", "close")
         for name, value in {"content-type": kind, **headers}.items():
             self.send_header(name, str(value))
         self.end_headers()

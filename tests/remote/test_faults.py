@@ -143,6 +143,13 @@ def test_a_raw_prompt_with_no_limit_may_fill_the_context(serve, owner):
     assert generate(serve(reply, owner=owner)[1], raw=True).text == "x" * 64
 
 
+def test_token_ids_count_against_the_room_where_the_refusal_names_none(serve):
+    """Older versions of vLLM go on to refuse a limit that leaves no room for the prompt."""
+    server, worker = serve(Status(400, {"error": NO_ROOM[0][0]}), answer("ok"), owner="vllm")
+    generate(worker, [7] * 5)
+    assert server.bodies[1]["max_tokens"] == 58
+
+
 def test_a_raw_prompt_that_leaves_no_room_is_refused(serve):
     message = "The maximum context length is 64 tokens. The prompt has at least 65 input tokens."
     server, worker = serve(Status(400, {"error": message}), owner="vllm")

@@ -18,11 +18,14 @@ def refused(report):
 
 
 @pytest.fixture(scope="module")
-def llama(llama_program, wordy_gguf):
-    with (
-        llama_server(llama_program, wordy_gguf) as server,
-        OpenAIWorker("any", base_url=server.url) as worker,
-    ):
+def llama_url(llama_program, wordy_gguf):
+    with llama_server(llama_program, wordy_gguf) as server:
+        yield server.url
+
+
+@pytest.fixture(scope="module")
+def llama(llama_url):
+    with OpenAIWorker("any", base_url=llama_url) as worker:
         yield worker
 
 
@@ -45,6 +48,22 @@ def test_transformers_serve_conforms(wordy_folder):
 def test_a_prompt_that_is_too_long_is_the_callers_fault(llama):
     with pytest.raises(ConfigError, match="exceeds the available context size"):
         generate(llama, "word " * 600)
+
+
+def test_llama_server_continues_a_prefix_at_an_address_without_v1(llama, llama_url):
+    fields = {"prefix": "Well", "temperature": 0, "max_tokens": 4}
+    with OpenAIWorker("any", base_url=llama_url.removesuffix("/v1"), max_retries=0) as worker:
+        assert generate(worker, **fields).raw_text == generate(llama, **fields).raw_text != ""
+
+
+def test_llama_server_gives_log_probabilities_beside_tools(llama_program, wordy_gguf):
+    template = "{{ tools | tojson if tools }}{% for m in messages %}{{ m.content }}{% endfor %}"
+    with (
+        llama_server(llama_program, wordy_gguf, "--chat-template", template) as server,
+        OpenAIWorker("any", base_url=server.url) as worker,
+    ):
+        result = generate(worker, tools=[{"name": "look"}], logprobs=0, temperature=0, max_tokens=4)
+    assert [token.logprob < 0 for token in result.logprobs] == [True] * 4
 
 
 def test_a_cut_generation_knows_its_prompt(llama):

@@ -77,7 +77,7 @@ def test_a_stop_fires_on_a_mark_that_the_server_removed(serve):
 
 
 def test_a_prefix_may_leave_a_thought_open(serve):
-    _, worker = serve([delta(reasoning=" no."), delta("5"), END], owner="sglang")
+    _, worker = serve([delta(reasoning=" no."), delta("5"), END], owner="scaffold")
     result = generate(worker, prefix="<think>4. Wait,")
     assert (result.raw_text, result.reasoning, result.text) == (" no.</think>5", "no.", "5")
 

@@ -13,6 +13,7 @@ from tests.remote.fake_server import FakeServer, Status, answer
 from tests.remote.toy import generate, run
 
 OK = answer("ok")
+PICTURE = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "data:,"}}]}]
 
 
 def test_a_text_prompt_is_one_user_turn_and_unset_fields_are_not_sent(serve):
@@ -78,6 +79,7 @@ def test_each_server_gets_its_own_names(serve, kind, fields, sent):
         ("vllm", {"raw": True, "prompt": [{"role": "user", "content": "Hi"}]}, "raw"),
         ("vllm", {"prompt": [1, 2], "prefix": "A"}, "prefix"),
         ("llama.cpp", {"prefix": "{", "json_schema": {}}, "json_schema"),
+        ("llama.cpp", {"prefix": "A", "prompt": PICTURE}, "an image"),
     ],
 )
 def test_a_field_that_would_be_ignored_is_refused(serve, kind, fields, named):
@@ -154,6 +156,37 @@ def test_behind_a_gateway_vllm_continues_a_last_turn(serve):
     assert generate(worker, prefix="A").text == "ok"
     assert server.paths == ["/tokenize", "/v1/chat/completions"]
     assert server.bodies[1]["continue_final_message"] is True
+
+
+@pytest.mark.parametrize(
+    ("end", "prefix", "sent"),
+    [
+        ("A:<think>\n", "<think>Wait,", "Wait,"),
+        ("A:", "<think>Wait,", "<think>Wait,"),
+        ("A:<think>\n", "<think>", "Hello"),  # No last turn is left.
+    ],
+)
+def test_sglang_gets_no_second_mark_after_its_templates(serve, end, prefix, sent):
+    replies = Status(200, {"tokens": [1, 2]}), Status(200, {"text": end}), answer(" no.</think>5")
+    server, worker = serve(*replies, owner="sglang")
+    result = generate(worker, prefix=prefix)
+    assert server.bodies[1]["skip_special_tokens"] is False
+    assert server.bodies[2]["messages"][-1]["content"] == sent
+    assert (result.reasoning, result.text) == ("no.", "5")
+
+
+@pytest.mark.parametrize("status", [400, 404])
+def test_an_sglang_that_hides_its_template_gets_the_prefix_as_it_is(serve, status):
+    server, worker = serve(Status(status, ""), OK, owner="sglang")
+    generate(worker, prefix="<think>Wait,")
+    assert server.bodies[1]["messages"][-1]["content"] == "<think>Wait,"
+
+
+def test_llama_server_is_told_to_keep_the_marks_of_a_thought(serve):
+    """Outside a chat it leaves special tokens out of the text, and a thought would never end."""
+    server, worker = serve(Status(200, {"prompt": "A:"}), OK, owner="llamacpp")
+    generate(worker, prefix="[THINK]Wait,")
+    assert {"</think>", "[/THINK]"} <= set(server.bodies[1]["preserved_tokens"])
 
 
 def test_a_class_becomes_a_response_format(serve):

@@ -52,6 +52,7 @@ class Connection:
         self.is_openai = self._url.host.endswith(("api.openai.com", ".openai.azure.com"))
         self.name = str(self._url.copy_with(userinfo=b"", query=None)).rstrip("/")
         self.keep_alive = True
+        self.needs_v1 = False
         if not (self._key.isascii() and self._key.isprintable()):
             raise ConfigError("The API key holds a character that no key has. Copy it again.")
         if self.is_openai and not self._key and client is None:
@@ -151,6 +152,8 @@ class Connection:
         options: openai.RequestOptions = {"max_retries": 0}
         if not self.keep_alive:
             options["headers"] = {"Connection": "close"}
+        if self.needs_v1 and route.startswith("/") and self._url.path == "/":
+            route = f"/v1{route}"
         try:
             if body is None:
                 return await self._client.get(route, cast_to=httpx2.Response, options=options)

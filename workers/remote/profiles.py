@@ -5,6 +5,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from scaffold.core.text import THOUGHT_MARKS
+
 
 def _named(names: str, **renamed: str) -> dict[str, str]:
     return {name: name for name in names.split()} | renamed
@@ -14,6 +16,8 @@ _BASIC = _named("max_tokens temperature top_p seed tools")
 _STANDARD = _BASIC | _named("presence_penalty frequency_penalty logprobs json_schema")
 _EXTENDED = _STANDARD | _named("top_k min_p repetition_penalty ignore_eos chat_template_kwargs")
 _USAGE_AS_IT_GOES = {"stream_options": {"include_usage": True, "continuous_usage_stats": True}}
+# Outside a chat, llama-server leaves any other special token out of the text.
+_KEEP_MARKS = {"preserved_tokens": [mark for pair in THOUGHT_MARKS for mark in pair]}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,12 +32,15 @@ class Profile:
         raw: `/completions` takes text without applying the chat template.
         token_ids: `/completions` takes token ids.
         needs_limit: `/completions` stops after 16 tokens unless `max_tokens` is a number.
+        needs_v1: Outside /v1 it has the same routes, but `/completions` is not OpenAI's.
         prefix: Its chat route continues an answer given a flag, or given a last assistant turn.
+        appends_prefix: It puts a prefix after the template's own start of an answer.
         render: Its route that applies the chat template. A prefix is then continued as a raw
             prompt, since a template may trim a last turn or rewrite its thoughts.
         doubtful_seed: Whether it honours `seed` depends on its version and flags.
         generation_config: It is greedy unless transformers' settings say otherwise.
         drops_tools: It ignores tools if the model's chat template has no place for them.
+        streams_tool_logprobs: A stream can have both tools and log-probabilities.
         keep_alive: A connection can be used again after a stream.
         score: It has `/tokenize`, and echoes the prompt's log-probabilities.
         reward: How it serves a reward model.
@@ -47,11 +54,14 @@ class Profile:
     raw: bool = True
     token_ids: bool = True
     needs_limit: bool = False
+    needs_v1: bool = False
     prefix: Literal["flag", "turn"] | None = None
+    appends_prefix: bool = False
     render: Literal["apply-template", "tokenize"] | None = None
     doubtful_seed: bool = False
     generation_config: bool = False
     drops_tools: bool = False
+    streams_tool_logprobs: bool = True
     keep_alive: bool = True
     score: bool = False
     reward: Literal["classify_chat", "classify_ids", "rerank"] | None = None
@@ -87,7 +97,8 @@ PROFILES = {
             max_stops=32,
             no_top_k=-1,
             needs_limit=True,
-            prefix="flag",  # It appends the prefix after the template, so nothing is trimmed.
+            prefix="flag",
+            appends_prefix=True,
             doubtful_seed=True,
             drops_tools=True,
             score=True,
@@ -96,10 +107,12 @@ PROFILES = {
         Profile(
             name="llama.cpp",
             fields=_EXTENDED | {"repetition_penalty": "repeat_penalty"},
-            always={"timings_per_token": True},
+            always={"timings_per_token": True} | _KEEP_MARKS,
             max_stops=32,
+            needs_v1=True,
             render="apply-template",  # Given a last assistant turn, it may repeat that turn.
             drops_tools=True,
+            streams_tool_logprobs=False,
             keep_alive=False,
             reward="rerank",
         ),

@@ -37,7 +37,8 @@ def build(model: str, task: GenerationTask, profile: Profile) -> tuple[str, Json
     if task.raw or (isinstance(task.prompt, list) and isinstance(task.prompt[0], int)):
         route, prompt = COMPLETIONS, {"prompt": _raw_prompt(task, profile, options)}
     elif task.prefix and profile.render and (profile.prefix is None or _is_plain(task)):
-        _forbid(options, "prefix on this server", "tools", "json_schema")
+        given = options | {"an image or other media": _has_media(task) or None}
+        _forbid(given, "prefix on this server", "tools", "json_schema", "an image or other media")
         options.pop("chat_template_kwargs", None)
         route, prompt = COMPLETIONS, {}
     else:
@@ -45,6 +46,8 @@ def build(model: str, task: GenerationTask, profile: Profile) -> tuple[str, Json
 
     body: Json = {"model": model, **prompt, "stream": True}
     body |= {"stream_options": {"include_usage": True}, **profile.always}
+    if task.tools and task.logprobs is not None and not profile.streams_tool_logprobs:
+        body["stream"] = False
     if route == COMPLETIONS and profile.needs_limit:
         body["max_tokens"] = _BEYOND_ANY_CONTEXT  # The refusal will say how much room there is.
     if profile.generation_config:
@@ -78,13 +81,20 @@ def within_room(route: str, body: Json, refusal: Refused) -> Json | None:
     room = int(context[1]) if context else 0
     if prompt:
         room -= int(prompt[1]) + 1  # Some versions of SGLang refuse an exact fit.
+    elif isinstance(body["prompt"], list):
+        room -= len(body["prompt"]) + 1
     return body | {limits[0]: room} if 0 < room < body[limits[0]] else None
 
 
 def _is_plain(task: GenerationTask) -> bool:
     """Whether the task needs nothing that only the chat route has."""
-    has_parts = any(isinstance(message.get("content"), list) for message in task.messages)
-    return not (task.tools or task.json_schema is not None or has_parts)
+    return not (task.tools or task.json_schema is not None or _has_media(task))
+
+
+def _has_media(task: GenerationTask) -> bool:
+    """Rendered as text, a chat keeps only a placeholder of an image."""
+    lists = [turn["content"] for turn in task.messages if isinstance(turn.get("content"), list)]
+    return any(isinstance(part, dict) and "text" not in part for parts in lists for part in parts)
 
 
 def _options(task: GenerationTask, profile: Profile) -> Json:

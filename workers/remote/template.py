@@ -6,10 +6,11 @@ from typing import Any
 from scaffold.core.tasks import GenerationTask
 from scaffold.core.text import THOUGHT_MARKS
 from scaffold.workers.remote.connection import Connection, Json
-from scaffold.workers.remote.errors import Refused
+from scaffold.workers.remote.errors import NotFound, Refused
 from scaffold.workers.remote.profiles import Profile
 from scaffold.workers.remote.request import CHAT
 
+_OPENINGS = tuple(opening for opening, _ in THOUGHT_MARKS)
 _END_TOKENS = 8  # Enough to hold a mark that opens a thought.
 
 
@@ -27,10 +28,7 @@ class Template:
 
     async def continuing(self, task: GenerationTask) -> tuple[str | list[int], str]:
         """The task's chat and prefix as one raw prompt, and the answer so far."""
-        chat: Json = {
-            "messages": task.messages,
-            "chat_template_kwargs": task.chat_template_kwargs or {},
-        }
+        chat = _chat(task)
         if self._profile.render == "apply-template":
             text = (await self._post("apply-template", **chat))["prompt"]
             mark, rest = _after(text, task.prefix or "")
@@ -40,6 +38,19 @@ class Template:
         end = (await self._post("detokenize", tokens=ids[-_END_TOKENS:]))["prompt"]
         mark, rest = _after(end, task.prefix or "")
         return ids + await self.tokenize(prompt=rest, add_special_tokens=False), mark + rest
+
+    async def without_second_mark(self, task: GenerationTask) -> GenerationTask:
+        """The task for SGLang, which would put a prefix's `<think>` after the template's own."""
+        if not task.prefix or not task.prefix.startswith(_OPENINGS):
+            return task
+        try:
+            ids = await self.tokenize(**_chat(task))
+            end = await self._post(
+                "detokenize", tokens=ids[-_END_TOKENS:], skip_special_tokens=False
+            )
+        except (NotFound, Refused):  # Older versions tokenize no chat.
+            return task
+        return task.model_copy(update={"prefix": _after(end["text"], task.prefix)[1]})
 
     async def check_tools(self, tools: list[Json]) -> None:
         """Find out, once, whether tools make the prompt any longer."""
@@ -63,10 +74,14 @@ class Template:
         return await self._connection.fetch(self._connection.beside_api(route), body)
 
 
+def _chat(task: GenerationTask) -> Json:
+    return {"messages": task.messages, "chat_template_kwargs": task.chat_template_kwargs or {}}
+
+
 def _after(rendered: str, prefix: str) -> tuple[str, str]:
     """The mark of a thought that the template has opened, and the prefix without a second one.
 
     A prefix has a second if it is the `raw_text` of a `Reply`, which cannot see the template.
     """
-    mark = next((mark for mark, _ in THOUGHT_MARKS if rendered.rstrip().endswith(mark)), "")
+    mark = next((mark for mark in _OPENINGS if rendered.rstrip().endswith(mark)), "")
     return mark, prefix.removeprefix(mark)

@@ -92,6 +92,7 @@ class OpenAIWorker(Worker):
             await self._connection.close()
             raise
         self._connection.keep_alive = self._profile.keep_alive
+        self._connection.needs_v1 = self._profile.needs_v1
         self._template = Template(self._model, self._connection, self._profile)
         self._scorer = Scorer(self._model, self._connection, self._profile, self._template)
 
@@ -182,6 +183,10 @@ class OpenAIWorker(Worker):
             logger.warning("The server (%s) may ignore seed, so reruns may differ.", profile.name)
         if task.tools and profile.drops_tools:
             await self._template.check_tools(body["tools"])
+        if route == request.CHAT and task.prefix and profile.appends_prefix:
+            _, body = request.build(
+                self._model, await self._template.without_second_mark(task), profile
+            )
         if route == request.COMPLETIONS and "prompt" not in body:
             try:
                 body["prompt"], so_far = await self._template.continuing(task)

@@ -10,7 +10,8 @@ _UNITS = (
     "mg milligram, g gram, kg kilogram kilo, oz ounce, lb pound, ton tonne,"
     "ml milliliter millilitre, l liter litre, gal gallon, quart, pint, cup,"
     "s sec second, min minute, h hr hour mph kph, day, week, month, yr year,"
-    "$ dollar usd buck, cent, € euro eur, £ pound gbp, ¥ yen yuan, ₹ rupee, % percent,"
+    "$ dollar usd buck, cent, € euro eur, £ pound gbp, ¥ yen yuan, ₹ rupee,"
+    "% percent percentage,"
     "° circ deg degree, rad radian, c celsius, f fahrenheit, kelvin, 2 sq square, 3 cubic,"
     "profit gain increase, loss decrease"
 )
@@ -19,7 +20,8 @@ _WORD = re.compile(r"[a-z]+|\S")
 # LaTeX, and words that name nothing: `5 in total` is no length.
 _FILLER = re.compile(
     r"\\(?:text|mathrm|mbox)|\bin (?=[a-z])"
-    r"|\b(?:a|all|altogether|are|each|is|left|of|only|overall|per|remaining|the|total|units?)\b"
+    r"|\b(?:a|all|altogether|approximately|are|each|exactly|is|left|of|only|overall|per|remaining"
+    r"|the|total|units?)\b"
 )
 
 

@@ -200,6 +200,8 @@ def test_numbers_and_words_need_no_process(no_child):
         ("5 apples", r"5\text{ red apples}", True),
         ("5 apples left", "5 apples in total", True),
         ("5 apples", "5", True),
+        ("$5", "5 exactly", True),
+        ("20%", "20 percentage points", True),
         ("1 apple", "1 Apples", True),
         ("5 square units", "5 cm^2", True),
         ("$18 every day", "18 dollars daily", True),

@@ -31,7 +31,8 @@ def one_line(text: str) -> str:
 @contextmanager
 def reserve_stdout() -> Iterator[TextIO]:
     """Give standard output to the caller alone. What others print meanwhile goes to stderr."""
-    data: TextIO = sys.stdout
+    shared: TextIO = sys.stdout
+    data = shared
     with ExitStack() as stack:
         if sys.stdout is sys.__stdout__:  # Child processes and C code write to the descriptor.
             data.flush()
@@ -40,7 +41,7 @@ def reserve_stdout() -> Iterator[TextIO]:
             data = stack.enter_context(open(copy, "w", encoding=data.encoding, errors=data.errors))
             os.dup2(sys.stderr.fileno(), descriptor)
             stack.callback(os.dup2, copy, descriptor)
-            stack.callback(_flush, sys.stdout)
+            stack.callback(_flush, shared)
         stack.enter_context(redirect_stdout(sys.stderr))
         yield data
 

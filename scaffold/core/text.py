@@ -21,24 +21,33 @@ _OPENING = re.compile(
 
 
 def open_thought(text: str) -> str:
-    """The mark of the thought in which `text` ends, or "" if it ends in none."""
+    """The mark of the thought in which `text` ends, or "" if it ends in none.
+
+    If the text ends with a start of the closing mark, that follows: `<think></thi`.
+    """
     matches = list(_OPENING.finditer(text))
     if not matches:
         return ""
     mark, rest = matches[-1].group(), text[matches[-1].end() :]
-    return "" if dict(THOUGHT_MARKS)[mark] in rest else mark
+    closing = dict(THOUGHT_MARKS)[mark]
+    return "" if closing in rest else mark + begun(closing, rest)
+
+
+def begun(mark: str, text: str) -> str:
+    """The longest start of the mark, short of all of it, with which the text ends."""
+    return next(filter(text.endswith, (mark[:size] for size in reversed(range(len(mark))))))
 
 
 def split_thoughts(raw_text: str, opened: str = "") -> tuple[str | None, str]:
     """Split generated text into (reasoning, answer).
 
-    `opened` is the mark of a thought that the prompt or the prefix left open.
+    `opened` is the `open_thought` of the prompt and the prefix. None of it is new reasoning.
     """
     text = opened + raw_text if opened else raw_text.lstrip()
     for opening, closing in THOUGHT_MARKS:
         if text.startswith(opening):
             thought, _, answer = text.removeprefix(opening).partition(closing)
-            return thought.strip(), answer.lstrip()
+            return thought[len(opened.removeprefix(opening)) :].strip(), answer.lstrip()
     return None, raw_text
 
 

@@ -1,6 +1,6 @@
 """`split_thoughts`, for text that arrives in pieces."""
 
-from scaffold.core.text import THOUGHT_MARKS
+from scaffold.core.text import THOUGHT_MARKS, begun
 
 
 class ThoughtSplitter:
@@ -10,7 +10,7 @@ class ThoughtSplitter:
     """
 
     def __init__(self, opened: str = "") -> None:
-        self._held = opened
+        self._held = self._old = opened  # What is old came with the prompt, and is not given out.
         self._closing: str | None = None  # None at first, the mark in a thought, "" after it.
         self._after_mark = False
 
@@ -27,6 +27,7 @@ class ThoughtSplitter:
         for opening, closing in THOUGHT_MARKS:
             if start.startswith(opening):
                 self._held, self._closing, self._after_mark = start[len(opening) :], closing, True
+                self._old = self._old.removeprefix(opening)
                 return
         if not any(opening.startswith(start) for opening, _ in THOUGHT_MARKS):
             self._closing = ""
@@ -34,9 +35,10 @@ class ThoughtSplitter:
     def _take_thought(self, closing: str) -> str:
         thought, closed, answer = self._held.partition(closing)
         if not closed:
-            starts = (closing[:size] for size in reversed(range(len(closing))))
-            thought = thought.removesuffix(next(filter(thought.endswith, starts)))
-        thought = self._take(len(thought.rstrip()))
+            thought = thought.removesuffix(begun(closing, thought))
+        old = min(len(self._old), len(thought))
+        self._held, self._old = self._held[old:], self._old[old:]
+        thought = self._take(len(thought[old:].rstrip()))
         if closed:
             self._held, self._closing, self._after_mark = answer, "", True
         return thought

@@ -35,6 +35,14 @@ def test_thoughts():
     assert open_thought("<think>a</think>") == open_thought("what is <think>") == ""
 
 
+@pytest.mark.parametrize(("opening", "closing"), THOUGHT_MARKS)
+def test_a_prefix_may_end_inside_the_closing_mark(opening, closing):
+    for cut in range(len(closing)):
+        opened = open_thought(f"{opening}hm{closing[:cut]}")
+        assert split_thoughts(f"{closing[cut:]} 4", opened) == ("", "4")
+        assert split_thoughts(f" no{closing} 4", opened) == ("no", "4")
+
+
 def tokenise(rng, text):
     """The text in random pieces, some of them empty."""
     cuts = sorted(rng.choices(range(len(text) + 1), k=rng.randrange(len(text) + 2)))

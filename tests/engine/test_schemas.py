@@ -78,3 +78,5 @@ def test_a_prefix_is_the_start_of_the_object():
 def test_an_open_thought_runs_free_and_the_answer_does_not():
     result, _ = say(b"hm</think>nonsense", prefix="<think>", json_schema={"const": "yes"})
     assert (result.reasoning, result.text) == ("hm", '"yes"')
+    result, _ = say(b"nk>nonsense", prefix="<think>hm</thi", json_schema={"const": "yes"})
+    assert (result.reasoning, result.text) == ("", '"yes"')

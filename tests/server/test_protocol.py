@@ -215,9 +215,9 @@ def test_a_full_server_says_429_until_clients_leave(site, parrot, stream):
 
 def test_thoughts_split_in_pieces_as_they_do_whole():
     rng = random.Random(0)
-    words = [*sum(THOUGHT_MARKS, ()), "<thi", "</th", "<", " ", "\n", "a", "b"]
+    words = [*sum(THOUGHT_MARKS, ()), "<thi", "</th", "ink>", "<", " ", "\n", "a", "b"]
     for _ in range(3000):
-        opened = rng.choice(["", "", "<think>"])
+        opened = rng.choice(["", "", "<think>", "<think><", "<think></th"])
         text = "".join(rng.choices(words, k=rng.randrange(8))) + "."
         cuts = [0, *sorted(rng.choices(range(len(text)), k=6)), len(text)]
         splitter = ThoughtSplitter(opened)

@@ -34,24 +34,24 @@ class Grammars:
         matcher = LLMatcher(self._tokenizer, source, log_level=0)
         if matcher.is_error():  # It does not raise: it would allow nothing but EOS.
             raise ConfigError(f"json_schema cannot be used: {matcher.get_error()}")
-        closing = dict(THOUGHT_MARKS).get(open_thought, "")
+        closing = next((end for mark, end in THOUGHT_MARKS if open_thought.startswith(mark)), "")
         if not closing:
             for _, mark in THOUGHT_MARKS:
                 prefix = prefix.rpartition(mark)[2]
             tokens = self._tokenizer.tokenize_str(prefix.lstrip())
             if matcher.try_consume_tokens(tokens) < len(tokens):
                 raise ConfigError("The prefix is not the start of an object that fits json_schema.")
-        return Grammar(matcher, self._vocabulary, closing)
+        return Grammar(matcher, self._vocabulary, closing, open_thought)
 
 
 class Grammar:
     """One generation's place in its schema. A thought that the prompt opened runs free."""
 
-    def __init__(self, matcher: LLMatcher, vocabulary: int, closing: str) -> None:
+    def __init__(self, matcher: LLMatcher, vocabulary: int, closing: str, tail: str) -> None:
         self._matcher = matcher
         self._vocabulary = vocabulary
         self._closing = closing
-        self._tail = ""
+        self._tail = tail
 
     def allowed(self) -> Tensor | None:
         if self._closing:

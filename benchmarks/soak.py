@@ -3,11 +3,12 @@
 Clients ask the server for samples, votes and JSON, streamed or not. Some leave early, and some send
 nonsense. Python callers share the worker, and cancel, time out and run out of budget. The cache is
 small, so sequences are evicted and preempted. Now and then a forward pass fails, runs out of memory
-or returns NaN, and the weights are loaded again.
+or returns NaN, and in the first quarter the weights are loaded again.
 
-After each spell the load stops. Nothing may then be running or held, and a greedy answer must be
-what it was at the start. The exit status is 1 if not, if an unexpected error was seen, or if
-memory, threads, files or Python objects are higher in the last quarter than in the second.
+After each spell the load stops. Nothing may then be running or held, a client that leaves must stop
+its generation, and a greedy answer must be what it was at the start. The exit status is 1 if not,
+if an unexpected error is raised or logged, if more requests fail than are answered, or if memory,
+threads, files or Python objects are higher in the last quarter than in the second.
 """
 
 import argparse
@@ -37,13 +38,15 @@ from scaffold.server.exchange import answer
 from scaffold.server.listener import Listener, bind
 from scaffold.server.service import Limits, Service
 from scaffold.workers import FunctionWorker, LocalWorker
-from scaffold.workers.engine.batcher import Batch
+from scaffold.workers.engine.batcher import Batch, Batcher
 from scaffold.workers.engine.paged import PagedModel
 
 CLIENTS, CALLERS = 6, 2
+LONGEST = 500
 INJECTED = ("injected", "not finite")
 # How much a figure may grow before it counts as a leak. Idle threads of a pool come and go.
 SLACK = {"memory_mb": 0.03, "objects": 0.01, "threads": 0.25, "files": 0.0}
+JSON = {"Content-Type": "application/json"}
 SCHEMA = {"type": "object", "properties": {"yes": {"type": "boolean"}}, "required": ["yes"]}
 
 
@@ -75,9 +78,7 @@ def ask_server(port: int, rng: random.Random) -> str:
     if action == "nonsense":
         data = data[: rng.randrange(len(data))]
     with closing(http.client.HTTPConnection("127.0.0.1", port, timeout=600)) as connection:
-        connection.request(
-            "POST", "/v1/chat/completions", data, {"Content-Type": "application/json"}
-        )
+        connection.request("POST", "/v1/chat/completions", data, JSON)
         if action == "leave":
             time.sleep(rng.expovariate(10))
             return "left"
@@ -116,18 +117,26 @@ def call_library(worker: LocalWorker, rng: random.Random) -> str:
 
 @contextmanager
 def faults(rate: float, seed: int, counts: Counter[str]) -> Iterator[None]:
-    rng, forward = random.Random(seed), PagedModel.__call__
+    rng, forward, load = random.Random(seed), PagedModel.__call__, Batcher.load
 
     def faulty(model: PagedModel, batch: Batch) -> torch.Tensor:
         if rng.random() >= rate:
             return forward(model, batch)
         counts["faults"] += 1
-        error = rng.choice([RuntimeError, torch.OutOfMemoryError, None])
-        if error is not None:
-            raise error("injected")
-        return forward(model, batch).fill_(torch.nan)
+        fault = rng.choice(["error", "memory", "NaN"])
+        if fault == "memory" and len(batch.tokens) > 1:
+            raise torch.OutOfMemoryError("A smaller step would fit, so no client should see this.")
+        if fault == "NaN" and batch.outputs:
+            logits = forward(model, batch)
+            model.pools[0][batch.writes] = torch.nan
+            return logits.fill_(torch.nan)
+        raise RuntimeError("injected")
 
-    with patch.object(PagedModel, "__call__", faulty):
+    def checked(batcher: Batcher) -> tuple[int, int, int]:
+        batcher.tree.check()  # After each step.
+        return load(batcher)
+
+    with patch.object(PagedModel, "__call__", faulty), patch.object(Batcher, "load", checked):
         yield
 
 
@@ -144,13 +153,38 @@ def spell(askers: list[Callable[[random.Random], str]], seconds: float, seed: in
         return sum(pool.map(keep_asking, range(len(askers))), Counter())
 
 
-def measure_at_rest(worker: LocalWorker) -> dict[str, float]:
-    deadline = time.monotonic() + 60
+def come_to_rest(worker: LocalWorker) -> None:
+    deadline = time.monotonic() + 120
     time.sleep(0.2)  # For the requests whose clients have just left.
     while (stats := worker.stats()).running or stats.waiting or stats.held_pages:
         if time.monotonic() > deadline:
             raise RuntimeError(f"The engine does not come to rest: {stats}")
         time.sleep(0.05)
+
+
+def leaving_stops_the_work(worker: LocalWorker, port: int) -> bool:
+    before = worker.stats().generated_tokens
+    body = {"prompt": "a", "max_tokens": LONGEST, "ignore_eos": True}
+    with closing(http.client.HTTPConnection("127.0.0.1", port)) as connection:
+        connection.request("POST", "/v1/completions", json.dumps(body), JSON)
+        while worker.stats().generated_tokens == before:
+            time.sleep(0.001)
+    come_to_rest(worker)
+    return worker.stats().generated_tokens - before < LONGEST
+
+
+class UnexpectedLogs(logging.Handler):
+    def __init__(self, counts: Counter[str]) -> None:
+        super().__init__(logging.WARNING)
+        self._counts = counts
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if not any(sign in record.getMessage() for sign in INJECTED):
+            self._counts["unexpected logs"] += 1
+            print(self.format(record), file=sys.stderr)
+
+
+def measure() -> dict[str, float]:
     gc.collect()
     process = psutil.Process()
     return {
@@ -180,7 +214,7 @@ def grown(history: list[dict[str, float]]) -> list[str]:
 def serving(worker: LocalWorker) -> Iterator[int]:
     methods = {"sample": Sample(), "vote": MajorityVote(n=4)}
     with ScaffoldingLlm(answer, worker) as llm, bind("127.0.0.1", 0) as sock:
-        service = Service(llm, methods, Limits(2**20, 4, 64, 256), engine_stats=worker.stats)
+        service = Service(llm, methods, Limits(2**20, 4, LONGEST, 256), engine_stats=worker.stats)
         listener = Listener(service, sock, api_key=None, drain_seconds=0)
         thread = threading.Thread(target=listener.listen)
         thread.start()
@@ -201,7 +235,12 @@ def main(argv: list[str] | None = None) -> int:
     counts, history = Counter[str](), []
     # In fp32, where an answer does not depend on what is cached.
     worker = LocalWorker(args.model, device="cpu", dtype="float32", kv_cache_tokens=1024)
-    with worker, serving(worker) as port, ScaffoldingLlm(Sample(temperature=0), worker) as greedy:
+    with (
+        worker,
+        patch.object(logging.root, "handlers", [UnexpectedLogs(counts)]),
+        serving(worker) as port,
+        ScaffoldingLlm(Sample(temperature=0), worker) as greedy,
+    ):
         askers = [lambda rng: ask_server(port, rng)] * CLIENTS
         askers += [lambda rng: call_library(worker, rng)] * CALLERS
         canary = "Add these up. " * 5
@@ -209,18 +248,21 @@ def main(argv: list[str] | None = None) -> int:
         for index in range(args.spells):
             with faults(args.fault_rate, index, counts):
                 counts += spell(askers, args.minutes * 60 / args.spells, index)
-            history.append(measure_at_rest(worker))
+            come_to_rest(worker)
+            # More than one try, since a tiny model can outrun the news on a busy machine.
+            if not any(leaving_stops_the_work(worker, port) for _ in range(5)):
+                raise RuntimeError("A client that leaves does not stop its generation.")
+            history.append(measure())
             if (got := greedy.generate(canary, max_tokens=16).text) != expected:
                 raise RuntimeError(f"The cache is spoilt: {got!r} is not {expected!r}.")
             print(history[-1], dict(counts), flush=True)
-            if index % 3 == 0:
+            if index < args.spells // 4 - 1:  # Later, a new runner would hide the old one's leaks.
                 worker.update_weights()
         print(f"{worker.stats().generated_tokens:,} tokens")
     leaks = grown(history)
     print(f"Grew: {', '.join(leaks)}" if leaks else "All flat.")
-    return int(bool(leaks))
+    return int(bool(leaks or counts["unexpected logs"] or counts["failed"] > counts["answered"]))
 
 
 if __name__ == "__main__":
-    logging.getLogger("scaffold").setLevel(logging.CRITICAL)  # The faults are counted instead.
     sys.exit(main())

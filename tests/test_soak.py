@@ -6,7 +6,9 @@ from benchmarks import soak
 def test_a_short_soak_meets_only_the_faults_that_it_injects(tiny_folder, capsys):
     # Too short to judge growth. It raises at any other error, a held page or a spoilt cache.
     soak.main(["--model", tiny_folder, "--minutes", "0.03", "--spells", "4", "--fault-rate", "0.1"])
-    assert re.search(r"'failed': [1-9]", capsys.readouterr().out)
+    printed = capsys.readouterr().out
+    assert re.search(r"'failed': [1-9]", printed)
+    assert "unexpected" not in printed
 
 
 def test_growth_is_noticed_and_warming_up_is_not():

@@ -62,8 +62,14 @@ def is_out_of_memory(error: BaseException) -> bool:
     """Only CUDA has an exception of its own for it."""
     if isinstance(error, torch.OutOfMemoryError | MemoryError):
         return True
-    signs = ("out of memory", "can't allocate memory")
+    signs = ("out of memory", "can't allocate memory", "CUBLAS_STATUS_ALLOC_FAILED")
     return isinstance(error, RuntimeError) and any(sign in str(error) for sign in signs)
+
+
+def check_still_works(device: torch.device) -> None:
+    """Raise after a CUDA error such as an illegal access, which lasts as long as the process."""
+    if device.type == "cuda":
+        torch.cuda.current_stream(device).synchronize()
 
 
 def free_bytes(device: torch.device) -> int:

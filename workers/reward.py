@@ -193,7 +193,8 @@ def _for_scoring(model: Any, texts: list[Text]) -> Iterator[int]:
     config names no such token. An id that the batch lacks leaves each text its own last token.
     """
     config = model.config.get_text_config()
-    own, training = getattr(config, "pad_token_id", None), model.training
+    own = getattr(config, "pad_token_id", None)
+    training = [module for module in model.modules() if module.training]
     if own is None:
         used = {token for text in texts for token in text.inputs["input_ids"]}
         config.pad_token_id = min(set(range(len(used) + 1)) - used)
@@ -202,4 +203,5 @@ def _for_scoring(model: Any, texts: list[Text]) -> Iterator[int]:
         yield config.pad_token_id
     finally:
         config.pad_token_id = own
-        model.train(training)
+        for module in training:  # Not `train()`, which would wake parts that were frozen.
+            module.training = True

@@ -10,6 +10,7 @@ from scaffold import ConfigError, ScoreTask
 from scaffold.workers import LocalWorker
 from tests.engine.support import (
     branching_prompts,
+    generate,
     greedy,
     greedy_task,
     random_ids,
@@ -200,3 +201,13 @@ def test_bfloat16_is_close(caplog):
     expected = reference_logprobs(model.float(), ids)[range(9, 69), ids[10:]]
     assert [token.logprob for token in score.logprobs] == pytest.approx(expected, abs=0.4)
     assert warnings(caplog) == []
+
+
+def test_yarn_lengthens_the_context():
+    yarn = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}
+    model = tiny_model(max_position_embeddings=64, rope_parameters=yarn | {"rope_theta": 1e4})
+    ids = random_ids(0, 119)
+    with tiny_worker(model) as worker:
+        assert greedy(worker, [ids], 4) == [reference(model, ids, 4)]
+        with pytest.raises(ConfigError, match="context of 256"):
+            generate(worker, ids * 3)

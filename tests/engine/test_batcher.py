@@ -191,3 +191,8 @@ def test_a_batch_that_never_fits_is_tried_ever_more_rarely():
     sizes = steps_under_load(5000, lambda index, rows: rows > 4)
     assert set(sizes) == {None, 4}
     assert sizes[:2500].count(None) > sizes[2500:].count(None) == 1
+
+
+def test_memory_that_runs_out_now_and_then_does_not_wear_the_batch_down():
+    sizes = steps_under_load(4000, lambda index, rows: index % 600 == 599)
+    assert set(sizes) == {None, 4, 8}

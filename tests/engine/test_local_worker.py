@@ -349,3 +349,15 @@ def test_a_failure_that_is_kept_does_not_keep_the_model(monkeypatch):
     assert [type(each) for each in failures] == [ConfigError, WorkerError]
     assert "in _step" in "".join(traceback.format_exception(failures[1]))
     assert weight() is None
+
+
+def test_an_engine_whose_device_is_lost_stops(monkeypatch):
+    def lost(*_):
+        raise RuntimeError("an illegal memory access")
+
+    with tiny_worker() as worker:
+        monkeypatch.setattr("scaffold.workers.engine.engine.sample", lost)
+        monkeypatch.setattr("scaffold.workers.engine.engine.check_still_works", lost)
+        [failure] = run_all(worker, [greedy_task([1], 1)])
+        assert "has stopped" in str(failure)
+        assert not worker.stats().alive

@@ -112,6 +112,13 @@ def test_thoughts(script, fields, reasoning, text):
     assert (result.reasoning, result.text) == (reasoning, text)
 
 
+def test_a_thought_that_template_and_prefix_both_open_is_opened_once():
+    tokenizer = byte_tokenizer(CHAT_TEMPLATE + "{{ '<think>\n' }}")
+    result, _ = say(b"m</think>4", tokenizer=tokenizer, prefix="<think>h")
+    assert tokenizer.decode(result.prompt_token_ids).endswith("assistant: <think>\nh")
+    assert (result.reasoning, result.text) == ("m", "4")
+
+
 def test_the_forms_of_a_prompt():
     def ids(prompt, **fields):
         return generate(worker, prompt, max_tokens=1, **fields).prompt_token_ids

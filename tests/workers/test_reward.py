@@ -154,6 +154,13 @@ def test_cancelled_tasks_never_reach_the_model():
     assert len(passes) == 2
 
 
+def test_a_model_in_training_keeps_its_frozen_parts():
+    model = headed(AutoModelForSequenceClassification, num_labels=1).train()
+    model.model.eval()
+    score(tiny_worker(model), tasks())
+    assert (model.training, model.score.training, model.model.training) == (True, True, False)
+
+
 def test_shutdown_frees_the_model():
     model = headed(AutoModelForSequenceClassification, num_labels=1)
     weight = weakref.ref(model.score.weight)

@@ -1,8 +1,8 @@
 """Who waits, who may start, and how much a step may hold. Batching modes differ in nothing else.
 
 When memory runs out, the limits are halved. They come back when the engine is idle, and also after
-a calm spell, since a long run is never idle. That spell doubles each time, so a batch that never
-fits costs ever less.
+a calm spell, since a long run is never idle. That spell doubles after each quick relapse, so a
+batch that never fits costs ever less.
 """
 
 from collections import OrderedDict
@@ -53,9 +53,11 @@ class Admission:
 
     def count_step(self) -> None:
         self._calm += 1
-        if self._calm >= self._patience:
-            shrunk = (self.limit, self.chunk) != self._most
-            self._calm, self._patience = 0, 2 * self._patience if shrunk else _CALM_STEPS
+        if (self.limit, self.chunk) == self._most:
+            if self._calm >= _CALM_STEPS:
+                self._patience = _CALM_STEPS
+        elif self._calm >= self._patience:
+            self._calm, self._patience = 0, 2 * self._patience
             self.relax()
 
     def relax(self) -> None:

@@ -12,22 +12,22 @@ from scaffold.workers.engine.attention import PlainKernel
 from scaffold.workers.engine.batcher import Batcher
 from scaffold.workers.engine.check import Check
 from scaffold.workers.engine.cohorts import CohortRunner, Mixing
+from scaffold.workers.engine.lengths import Limits, context_length, short_context
 from scaffold.workers.engine.memory import pool_pages
 from scaffold.workers.engine.options import Options
 from scaffold.workers.engine.paged import PagedModel
 from scaffold.workers.engine.prefix_tree import PAGE
 from scaffold.workers.engine.sequence import Runner, Unsupported
-from scaffold.workers.engine.tuned import tuned_model
 from scaffold.workers.engine.twin import make_twin
 from scaffold.workers.pretrained import Loaded
-
-_UNSTATED_CONTEXT = 1 << 20  # State-space models have none.
 
 _sizing = threading.Lock()  # Or two workers could each take a share of the same free memory.
 
 
 class Builder:
     """Makes a runner, and another whenever the weights change."""
+
+    limits: Limits  # Of the last runner.
 
     def __init__(self, loaded: Loaded, options: Options) -> None:
         self._loaded = loaded
@@ -37,15 +37,12 @@ class Builder:
         self._on_gpu = loaded.model.device.type == "cuda"
         self._plain = _wants_plain_kernels()
         self._warned: set[str] = set()
-        self.pages: int | None = None
-        stated = (getattr(self._config, n, 0) for n in ("max_position_embeddings", "max_seq_len"))
-        self.context: int = next(filter(None, stated), _UNSTATED_CONTEXT)
-        self.capacity = self.context  # The longest sequence that fits in the cache as well.
-        self.vocabulary = 0
+        self._context = context_length(self._config)
+        self._pages: int | None = None
 
     def build(self) -> Runner:
-        check = Check(self._loaded.model, self.context)
-        self.vocabulary = check.vocabulary
+        check = Check(self._loaded.model, self._context)
+        self.limits = Limits(self._context, self._context, check.vocabulary)
         batch_size = self._options.max_batch_size or (256 if self._on_gpu else 64)
         admission = Admission(self._options.batching, batch_size, 2048 if self._on_gpu else 512)
         try:
@@ -61,17 +58,17 @@ class Builder:
             )
             return self._cohort_runner(check, admission)
         with _sizing:
-            if self.pages is None:
-                self.pages = pool_pages(model.layers, self._options, batch_size * self.context)
-            model.allocate(self.pages)
-        self.capacity = min(self.context, self.pages * PAGE)
-        return Batcher(model, self.pages, admission)
+            if self._pages is None:
+                self._pages = pool_pages(model.layers, self._options, batch_size * self._context)
+            model.allocate(self._pages)
+        self.limits = self.limits._replace(capacity=min(self._context, self._pages * PAGE))
+        return Batcher(model, self._pages, admission)
 
     def _paged_model(self, check: Check) -> PagedModel:
         kinds = self._kinds
         if others := kinds - {"full_attention", "sliding_attention"}:
             raise Unsupported(f"it has {' and '.join(sorted(others))} layers")
-        if self._short_context():
+        if short_context(self._config):
             raise Unsupported("its position encoding changes with the length of the text")
 
         model, failure = self._try_tuned(check)
@@ -82,7 +79,7 @@ class Builder:
         # The check's texts are too short to notice a window that only a mask would apply.
         slides = "sliding_attention" in kinds or not kinds
         window = getattr(self._config, "sliding_window", None) if slides else None
-        if window and window < self.context and not any(layer.window for layer in model.layers):
+        if window and window < self._context and not any(layer.window for layer in model.layers):
             raise Unsupported("its attention is not told of its sliding window")
         if failure is not None:
             self._warn(f"{self._loaded.name} runs without the tuned kernels, since {failure}.")
@@ -91,7 +88,7 @@ class Builder:
     def _try_tuned(self, check: Check) -> tuple[PagedModel | None, str | None]:
         """The tuned model if there is one and it passes, and else why it failed."""
         try:
-            model = None if self._plain else tuned_model(self._loaded.model)
+            model = None if self._plain else _tuned_model(self._loaded.model)
             if model is not None:
                 check.paged(model)
         except Exception as error:
@@ -100,7 +97,7 @@ class Builder:
 
     def _cohort_runner(self, check: Check, admission: Admission) -> Runner:
         twin = make_twin(self._loaded.model)
-        short = self._short_context()
+        short = short_context(self._config)
         # Padding moves these boundaries, which lie beyond the check's short texts.
         can_pad = not short and "chunked_attention" not in self._kinds
         for mixing in get_args(Mixing)[0 if can_pad else 1 :]:
@@ -112,19 +109,23 @@ class Builder:
                 return CohortRunner(twin, admission, mixing, short)
         raise ConfigError(f"{self._loaded.name} cannot be run: {_why(failure)}.") from failure
 
-    def _short_context(self) -> int | None:
-        """The length past which LongRoPE encodes all positions differently, if it is in reach."""
-        rope: dict[str, Any] = getattr(self._config, "rope_parameters", None) or {}
-        for each in (rope, *rope.values()):
-            if isinstance(each, dict) and each.get("rope_type") == "longrope":
-                length: int = each["original_max_position_embeddings"]
-                return length if length < self.context else None
-        return None
-
     def _warn(self, message: str) -> None:
         if message not in self._warned:
             self._warned.add(message)
             logger.warning("%s", message)
+
+
+def _tuned_model(model: Any) -> PagedModel | None:
+    """None where the plain path is all there is."""
+    if model.device.type == "cpu":
+        from scaffold.workers.engine.cpu.model import cpu_model
+
+        return cpu_model(model)
+    if model.device.type == "cuda":
+        from scaffold.workers.engine.gpu.model import gpu_model
+
+        return gpu_model(model)
+    return None
 
 
 def _wants_plain_kernels() -> bool:

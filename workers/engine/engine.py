@@ -11,7 +11,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from scaffold.core.errors import ScaffoldError, WorkerError, describe
-from scaffold.workers.devices import is_out_of_memory
+from scaffold.workers.devices import check_still_works, is_out_of_memory
 from scaffold.workers.engine.build import Builder
 from scaffold.workers.engine.intake import Intake
 from scaffold.workers.engine.jobs import GenerationJob, Job
@@ -45,8 +45,8 @@ class Engine:
             torch.cuda.set_device(loaded.model.device)
         self._loaded = loaded
         self._builder = Builder(loaded, options)
-        self.runner = self._build()
-        self._intake = Intake(loaded, self._builder)
+        self._runner: Runner | None = self._build()
+        self._intake = Intake(loaded, self._builder.limits)
         self.fingerprint = loaded.fingerprint()
         self._jobs: dict[int, Job] = {}
         self._queued: deque[Submit | Update] = deque()  # Not empty for long, but for an update.
@@ -57,22 +57,39 @@ class Engine:
         """Return at `Stop`. A task's failure is reported; only one of the engine's own raises."""
         while True:
             while not (self._jobs or self._queued or self._events) or not inbox.empty():
-                for command in inbox.get():
-                    if isinstance(command, Stop):
-                        return
-                    if isinstance(command, Cancel):
-                        self._cancel(command.id)
-                    else:
-                        self._queued.append(command)
+                if not self._receive(inbox.get()):
+                    return
             self._start_queued()
             if self._jobs:
                 self._step()
             events, self._events = self._events, []
-            prefilled = self._prefilled_before + self.runner.computed_prompt_tokens
-            report(Report(events, EngineStats(self._generated, prefilled, *self.runner.load())))
+            report(Report(events, self._stats()))
+
+    @property
+    def runner(self) -> Runner:
+        if self._runner is None:
+            raise WorkerError("The last update_weights() failed halfway. Call it again.")
+        return self._runner
+
+    def _stats(self) -> EngineStats:
+        if self._runner is None:
+            return EngineStats(self._generated, self._prefilled_before)
+        prefilled = self._prefilled_before + self._runner.computed_prompt_tokens
+        return EngineStats(self._generated, prefilled, *self._runner.load())
 
     def _build(self) -> Runner:
         return self._builder.build()
+
+    def _receive(self, commands: list[Command]) -> bool:
+        """False at `Stop`. Not within `serve`, whose variables would keep an update's weights."""
+        for command in commands:
+            if isinstance(command, Stop):
+                return False
+            if isinstance(command, Cancel):
+                self._cancel(command.id)
+            else:
+                self._queued.append(command)
+        return True
 
     def _cancel(self, id: int) -> None:
         if id in self._jobs:
@@ -86,21 +103,20 @@ class Engine:
             command = self._queued.popleft()
             try:
                 if isinstance(command, Submit):
-                    job = self._jobs[command.id] = self._intake.job(command)
+                    job = self._intake.job(command)
                     self.runner.add(job.sequence)
+                    self._jobs[command.id] = job
                 else:
                     check_weights(self._loaded.model, command.state_dict or {})
+                    self._update(command)
             except Exception as error:
                 self._fail(command.id, error)
-            else:
-                if isinstance(command, Update):
-                    self._update(command)
 
     def _update(self, command: Update) -> None:
-        self._prefilled_before += self.runner.computed_prompt_tokens
-        del self.runner  # Its pool and packed weights must go before the new ones come.
+        self._prefilled_before = self._stats().prefilled_tokens
+        self._runner = None  # The old pool and packed weights go before the new ones come.
         load_weights(self._loaded.model, command.state_dict or {})
-        self.runner = self._build()
+        self._runner = self._build()
         self._updates += 1
         self.fingerprint = f"{self._loaded.fingerprint()}-{self._updates}"
         self._events.append(Event(command.id, outcome=self.fingerprint))
@@ -116,6 +132,7 @@ class Engine:
             ]
             results = sample(logits, draws)
         except Exception as error:
+            check_still_works(self._loaded.model.device)
             for sequence in self.runner.recover(is_out_of_memory(error)):
                 del self._jobs[sequence.id]
                 self._fail(sequence.id, error)

@@ -10,8 +10,8 @@ from scaffold.core.progress import Progress
 from scaffold.core.tasks import GenerationTask, ScoreTask, with_defaults
 from scaffold.core.text import StopScanner
 from scaffold.core.tools import json_schema_of
-from scaffold.workers.engine.build import Builder
 from scaffold.workers.engine.jobs import GenerationJob, Job, ScoreJob
+from scaffold.workers.engine.lengths import Limits
 from scaffold.workers.engine.messages import Submit
 from scaffold.workers.engine.prompts import Prompts, Rendered
 from scaffold.workers.engine.sampler import Penalties, Sampling
@@ -27,7 +27,7 @@ _MOST_PENALTY = 1e6
 
 
 class Intake:
-    def __init__(self, loaded: Loaded, limits: Builder) -> None:
+    def __init__(self, loaded: Loaded, limits: Limits) -> None:
         # A fast tokenizer raises if its owner sets padding while another thread uses it.
         self._tokenizer = tokenizer = copy.deepcopy(loaded.tokenizer)
         self._limits = limits

@@ -1,5 +1,6 @@
 """The engine in a child process. This side loads neither torch nor the model."""
 
+import contextlib
 import os
 import pickle
 import threading
@@ -49,18 +50,23 @@ class ProcessLink:
         return reply
 
     def _write(self) -> None:
-        while not isinstance(commands := self._outbox.get(), Stop):
-            parcels = []
-            for command in commands:
-                if not isinstance(command, Stop):
-                    try:  # One by one, so that a task which cannot travel fails alone.
-                        parcels.append((command.id, pickle.dumps(command)))
-                    except Exception as error:
-                        self._listener(undeliverable(command.id, error))
-            try:
-                self._child.send(parcels)
-            except WorkerError:  # The reader reports it.
-                return
+        with contextlib.suppress(WorkerError):  # The reader reports it.
+            while self._post(self._outbox.get()):
+                pass
+
+    def _post(self, commands: list[Command] | Stop) -> bool:
+        """False at `Stop`. Not within `_write`, whose variables would keep an update's weights."""
+        if isinstance(commands, Stop):
+            return False
+        parcels = []
+        for command in commands:
+            if not isinstance(command, Stop):
+                try:  # One by one, so that a task which cannot travel fails alone.
+                    parcels.append((command.id, pickle.dumps(command)))
+                except Exception as error:
+                    self._listener(undeliverable(command.id, error))
+        self._child.send(parcels)
+        return True
 
     def _read(self) -> None:
         news: Report | WorkerError

@@ -36,11 +36,15 @@ def serve(channel: Channel) -> None:
 def _read(channel: Channel, inbox: SimpleQueue[list[Command]]) -> None:
     with contextlib.suppress(EOFError):
         while True:
-            commands = []
-            for id, parcel in channel.receive():
-                try:
-                    commands.append(pickle.loads(parcel))
-                except Exception as error:
-                    channel.send(undeliverable(id, error))
-            inbox.put(commands)
+            inbox.put(_unpack(channel))
     inbox.put([Stop()])
+
+
+def _unpack(channel: Channel) -> list[Command]:
+    commands = []
+    for id, parcel in channel.receive():
+        try:
+            commands.append(pickle.loads(parcel))
+        except Exception as error:
+            channel.send(undeliverable(id, error))
+    return commands

@@ -37,6 +37,7 @@ class Prompts:
             start = self._apply_template(chat or task.messages, tools, task.chat_template_kwargs)
             # Only the start of the answer's turn can open a thought. A user may quote the mark.
             mark = next((mark for mark, _ in THOUGHT_MARKS if start.rstrip().endswith(mark)), "")
+            prefix = prefix.removeprefix(mark)  # A remote client cannot see that it is open.
             opened = open_thought(mark + prefix)
             return self._encode(start + prefix, opened, special_tokens=False)
 

@@ -53,6 +53,7 @@ def follow(channel: Channel) -> None:
             forward(message)
         del forward
         load_weights(loaded.model, message.state_dict or {})
+        del message
 
 
 class _LeadEngine(Engine):
@@ -77,8 +78,11 @@ class _LeadEngine(Engine):
         return runner
 
     def _update(self, command: Update) -> None:
-        self._tell(command)
-        super()._update(command)
+        try:
+            self._tell(command)
+            super()._update(command)
+        except Exception as error:
+            _end(self._parent, f"An update failed across the ranks: {describe(error)}")
 
     def _tell(self, message: Batch | Update) -> None:
         for follower in self._followers:
@@ -87,7 +91,13 @@ class _LeadEngine(Engine):
 
 def _check_split(options: Options) -> None:
     ranks, loading = options.tensor_parallel, options.loading
-    kind = pick_device(loading["device"]).type
+    device = pick_device(loading["device"])
+    kind = device.type
+    if device.index:
+        raise ConfigError(
+            f"tensor_parallel takes the first {ranks} GPUs, not {device}. "
+            "Choose them with CUDA_VISIBLE_DEVICES."
+        )
     if kind not in ("cpu", "cuda") or (kind == "cuda" and torch.cuda.device_count() < ranks):
         raise ConfigError(f"tensor_parallel={ranks} needs {ranks} CUDA devices, or device='cpu'.")
     source = whereabouts({**loading, **(loading.get("model_kwargs") or {})})

@@ -22,14 +22,17 @@ def check_weights(model: Any, state_dict: Mapping[str, Any]) -> None:
             )
     own = {name: weight for name, weight in model.named_parameters() if not weight.is_meta}
     for name, tensor in {**own, **state_dict}.items():
-        if not _is_usable(tensor):
-            raise ConfigError(f"{name} holds NaN, infinity or no data. Nothing was updated.")
+        if not _is_usable(tensor, current.get(name, tensor).dtype):
+            raise ConfigError(
+                f"{name} holds NaN, infinity, a value too large for the model's dtype, or no data. "
+                "Nothing was updated."
+            )
 
 
-def _is_usable(tensor: Any) -> bool:
+def _is_usable(tensor: Any, dtype: torch.dtype) -> bool:
     if type(tensor) not in (torch.Tensor, torch.nn.Parameter) or tensor.element_size() == 1:
         return True  # Sharded or quantised.
-    return not tensor.is_meta and bool(tensor.sum(dtype=torch.float32).isfinite())
+    return not tensor.is_meta and bool(tensor.to(dtype).sum(dtype=torch.float32).isfinite())
 
 
 def load_weights(model: Any, state_dict: Mapping[str, Any]) -> None:

@@ -49,6 +49,7 @@ def capturing(device: torch.device) -> Iterator[Capture]:
     """The graphs made within share their memory, so they must replay one at a time."""
     with _GRAPHS, torch.cuda.device(device):
         gc.collect()  # An old graph that was collected during a capture would spoil it.
+        torch.cuda.empty_cache()  # Nor can a capture take back the memory that old graphs held.
         yield functools.partial(_capture, _side_stream(device), torch.cuda.graph_pool_handle())
 
 

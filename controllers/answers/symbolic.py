@@ -14,7 +14,7 @@ import psutil
 import sympy
 from math_verify import LatexExtractionConfig, parse, verify
 
-from scaffold.core.child import Channel
+from scaffold.core.channel import Channel
 
 _EXTRA_MEMORY = 1 << 30
 _RELATIONS = (sympy.Rel, sympy.And)

@@ -22,8 +22,6 @@ from typing import Any, Self
 from scaffold.core.channel import Channel
 from scaffold.core.errors import ConfigError, WorkerError
 
-__all__ = ["Channel", "Child"]
-
 _GUARD = "trap '' HUP INT TERM; read _; kill -s KILL 0"
 
 # `scaffold` is loaded by location, since any file of that name on the path beats an editable

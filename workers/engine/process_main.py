@@ -6,7 +6,7 @@ import threading
 import traceback
 from queue import SimpleQueue
 
-from scaffold.core.child import Channel
+from scaffold.core.channel import Channel
 from scaffold.core.errors import ConfigError
 from scaffold.workers.engine.engine import Engine, load_model
 from scaffold.workers.engine.messages import Command, Stop

@@ -17,7 +17,8 @@ from torch import Tensor
 from transformers import AutoConfig
 from transformers.distributed.configuration_utils import DistributedConfig
 
-from scaffold.core.child import Channel, Child
+from scaffold.core.channel import Channel
+from scaffold.core.child import Child
 from scaffold.core.errors import ConfigError, WorkerError, describe
 from scaffold.workers.devices import pick_device
 from scaffold.workers.engine.batcher import Batch, Batcher

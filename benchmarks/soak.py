@@ -33,7 +33,7 @@ import torch
 
 from benchmarks.engine.workloads import SMOL
 from scaffold import BudgetExceeded, RequestCancelled, ScaffoldingLlm, WorkerError
-from scaffold.controllers import BeamSearch, MajorityVote, Sample
+from scaffold.controllers import BeamSearch, MajorityVote, Sample, same_answer
 from scaffold.server.exchange import answer
 from scaffold.server.listener import Listener, bind
 from scaffold.server.service import Limits, Service
@@ -232,6 +232,7 @@ def main(argv: list[str] | None = None) -> int:
     parser.add_argument("--spells", type=int, default=20, choices=range(4, 1000), metavar="N")
     parser.add_argument("--fault-rate", type=float, default=0.005, help="for each forward pass")
     args = parser.parse_args(argv)
+    same_answer("x + 1", "1 + x")  # Starts the one child that votes use, whose pipes are no leak.
     counts, history = Counter[str](), []
     # In fp32, where an answer does not depend on what is cached.
     worker = LocalWorker(args.model, device="cpu", dtype="float32", kv_cache_tokens=1024)

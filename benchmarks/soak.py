@@ -187,8 +187,10 @@ class UnexpectedLogs(logging.Handler):
 def measure() -> dict[str, float]:
     gc.collect()
     process = psutil.Process()
+    memory = process.memory_info()
     return {
-        "memory_mb": process.memory_info().rss >> 20,
+        # Without mapped files, which the system may drop, and so hide a leak.
+        "memory_mb": (memory.rss - getattr(memory, "shared", 0)) >> 20,
         "objects": len(gc.get_objects()),
         "threads": process.num_threads(),
         "files": process.num_fds(),

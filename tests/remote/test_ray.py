@@ -24,6 +24,7 @@ def ray_worker():
 
     with pytest.MonkeyPatch.context() as patch:
         patch.delenv("RAY_ADDRESS", raising=False)
+        patch.setenv("RAY_worker_niceness", "0")  # At 15, a busy machine starves the actors.
         patch.setenv("PYTHONPATH", str(Path(__file__).parents[2]), prepend=os.pathsep)
         yield RayWorker
         ray.shutdown()

@@ -21,7 +21,7 @@ lint: .venv/.installed-dev
 # The lowest versions that pyproject.toml admits, which uv can resolve and pip cannot.
 test-oldest: $(BIN)/python
 	$(BIN)/python -m pip install --quiet uv
-	$(BIN)/uv venv --quiet --clear --python $(BIN)/python $(OLDEST)
+	$(BIN)/uv venv --quiet --clear --seed --python $(BIN)/python $(OLDEST)
 	$(BIN)/uv pip compile --quiet pyproject.toml --python $(OLDEST) --resolution lowest-direct \
 	    $(foreach extra,mcp parallel parquet plot ray serve,--extra $(extra)) -o $(OLDEST)/pins.txt
 	$(BIN)/uv pip install --quiet --python $(OLDEST) --constraint $(OLDEST)/pins.txt --editable '.[dev]'

@@ -1,7 +1,10 @@
 """OpenAIWorker against a real llama-server and a real `transformers serve`."""
 
+from importlib import metadata
+
 import httpx2
 import pytest
+from packaging.version import Version
 
 from scaffold import ConfigError, RewardTask, ScaffoldingLlm
 from scaffold.testing import check_worker
@@ -34,9 +37,11 @@ def test_llama_server_conforms(llama):
 
 
 def test_transformers_serve_conforms(wordy_folder):
+    is_recognised = Version(metadata.version("transformers")) >= Version("5.27")
+    kind = None if is_recognised else "transformers"
     with (
         transformers_serve(wordy_folder) as server,
-        OpenAIWorker(wordy_folder, base_url=server.url) as worker,
+        OpenAIWorker(wordy_folder, base_url=server.url, server=kind) as worker,
     ):
         report = check_worker(worker)
     assert refused(report) == {

@@ -19,13 +19,14 @@ lint: .venv/.installed-dev
 	$(BIN)/lint-imports
 
 # The lowest versions that pyproject.toml admits, which uv can resolve and pip cannot.
+# The benchmark is left out: its peers' settings are those of the pinned versions.
 test-oldest: $(BIN)/python
 	$(BIN)/python -m pip install --quiet uv
 	$(BIN)/uv venv --quiet --clear --seed --python $(BIN)/python $(OLDEST)
 	$(BIN)/uv pip compile --quiet pyproject.toml --python $(OLDEST) --resolution lowest-direct \
 	    $(foreach extra,mcp parallel parquet plot ray serve,--extra $(extra)) -o $(OLDEST)/pins.txt
 	$(BIN)/uv pip install --quiet --python $(OLDEST) --constraint $(OLDEST)/pins.txt --editable '.[dev]'
-	$(OLDEST)/bin/pytest $(PARALLEL)
+	$(OLDEST)/bin/pytest $(PARALLEL) --ignore tests/test_engine_benchmark.py
 
 # With a Python that already has CUDA torch. It installs and downloads nothing.
 gpu-check:

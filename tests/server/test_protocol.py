@@ -64,7 +64,8 @@ def test_replies_pass_the_strict_types_that_the_client_skips(site, forced):
     reply = ChatCompletion.model_validate_json(site.send(body)[1], strict=True)
     assert bool(reply.choices[1].message.tool_calls) == forced
     text = site.send(body | {"stream": True, "stream_options": {"include_usage": True}})[1]
-    *events, done = text.strip().split("\n\n")
+    # The stream may open before its first token, and then starts with a comment.
+    *events, done = (event for event in text.strip().split("\n\n") if event != ": keep-alive")
     chunks = [ChatCompletionChunk.model_validate_json(event[6:], strict=True) for event in events]
     assert (chunks[-1].usage, done) == (reply.usage, "data: [DONE]")
 

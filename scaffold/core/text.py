@@ -33,6 +33,16 @@ def open_thought(text: str) -> str:
     return "" if closing in rest else mark + begun(closing, rest)
 
 
+def after_template(rendered: str, prefix: str) -> tuple[str, str]:
+    """The mark of a thought that a chat template has opened, and the prefix without a second one.
+
+    A prefix has a second if it is the `raw_text` of a remote reply, which cannot see the template.
+    """
+    # Only the start of the answer's turn can open a thought. A user may quote the mark.
+    mark = next((mark for mark, _ in THOUGHT_MARKS if rendered.rstrip().endswith(mark)), "")
+    return mark, prefix.removeprefix(mark)
+
+
 def begun(mark: str, text: str) -> str:
     """The longest start of the mark, short of all of it, with which the text ends."""
     return next(filter(text.endswith, (mark[:size] for size in reversed(range(len(mark))))))

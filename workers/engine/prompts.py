@@ -5,7 +5,7 @@ from typing import Any
 
 from scaffold.core.errors import ConfigError, describe
 from scaffold.core.tasks import GenerationTask, Message
-from scaffold.core.text import THOUGHT_MARKS, open_thought
+from scaffold.core.text import after_template, open_thought
 
 # How much of a prompt of ids is decoded to see whether it ends inside a thought.
 _THOUGHT_TOKENS = 32768
@@ -35,9 +35,7 @@ class Prompts:
         templated = not (task.raw or is_ids) and self._tokenizer.chat_template is not None
         if templated:
             start = self._apply_template(chat or task.messages, tools, task.chat_template_kwargs)
-            # Only the start of the answer's turn can open a thought. A user may quote the mark.
-            mark = next((mark for mark, _ in THOUGHT_MARKS if start.rstrip().endswith(mark)), "")
-            prefix = prefix.removeprefix(mark)  # A remote client cannot see that it is open.
+            mark, prefix = after_template(start, prefix)
             opened = open_thought(mark + prefix)
             return self._encode(start + prefix, opened, special_tokens=False)
 

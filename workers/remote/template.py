@@ -4,7 +4,7 @@ import asyncio
 from typing import Any
 
 from scaffold.core.tasks import GenerationTask
-from scaffold.core.text import THOUGHT_MARKS
+from scaffold.core.text import THOUGHT_MARKS, after_template
 from scaffold.workers.remote.connection import Connection, Json
 from scaffold.workers.remote.errors import NotFound, Refused
 from scaffold.workers.remote.profiles import Profile
@@ -31,12 +31,12 @@ class Template:
         chat = _chat(task)
         if self._profile.render == "apply-template":
             text = (await self._post("apply-template", **chat))["prompt"]
-            mark, rest = _after(text, task.prefix or "")
+            mark, rest = after_template(text, task.prefix or "")
             return text + rest, mark + rest
         # As ids, since not every tokenizer reads its own special tokens back from text.
         ids = await self.tokenize(**chat)
         end = (await self._post("detokenize", tokens=ids[-_END_TOKENS:]))["prompt"]
-        mark, rest = _after(end, task.prefix or "")
+        mark, rest = after_template(end, task.prefix or "")
         return ids + await self.tokenize(prompt=rest, add_special_tokens=False), mark + rest
 
     async def without_second_mark(self, task: GenerationTask) -> GenerationTask:
@@ -50,7 +50,7 @@ class Template:
             )
         except (NotFound, Refused):  # Older versions tokenize no chat.
             return task
-        return task.model_copy(update={"prefix": _after(end["text"], task.prefix)[1]})
+        return task.model_copy(update={"prefix": after_template(end["text"], task.prefix)[1]})
 
     async def check_tools(self, tools: list[Json]) -> None:
         """Find out, once, whether tools make the prompt any longer."""
@@ -76,12 +76,3 @@ class Template:
 
 def _chat(task: GenerationTask) -> Json:
     return {"messages": task.messages, "chat_template_kwargs": task.chat_template_kwargs or {}}
-
-
-def _after(rendered: str, prefix: str) -> tuple[str, str]:
-    """The mark of a thought that the template has opened, and the prefix without a second one.
-
-    A prefix has a second if it is the `raw_text` of a `Reply`, which cannot see the template.
-    """
-    mark = next((mark for mark in _OPENINGS if rendered.rstrip().endswith(mark)), "")
-    return mark, prefix.removeprefix(mark)

@@ -17,6 +17,7 @@ _UNITS = (
 )
 _SPELLINGS = [set(unit.split()) for unit in _UNITS.split(",")]
 _WORD = re.compile(r"[a-z]+|\S")
+_ENDING = re.compile(r"(?:s{1,2}(?:es?)?|(?<=[hioxz])es?)$")
 # LaTeX, and words that name nothing: `5 in total` is no length.
 _FILLER = re.compile(
     r"\\(?:text|mathrm|mbox)|\bin (?=[a-z])"
@@ -49,5 +50,10 @@ def _units(text: str) -> tuple[set[int], set[str]]:
         if units := {unit for unit, names in enumerate(_SPELLINGS) if names & {word, singular}}:
             known |= units
         elif word.isalpha():
-            others.add(singular)
+            others.add(_stem(word))
     return known, others
+
+
+def _stem(word: str) -> str:
+    """What a noun shares with its regular plural: `box` with `boxes`, `berry` with `berries`."""
+    return _ENDING.sub("", word).replace("y", "i")

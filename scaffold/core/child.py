@@ -66,7 +66,7 @@ class Child:
         self.target = target
         self._owner = os.getpid()
         self._traceback = b""
-        self._reporting = threading.Lock()
+        self._reporting = threading.RLock()  # a signal handler may kill while it is held
         try:
             with _no_fork:
                 self._start()
@@ -89,7 +89,9 @@ class Child:
             guard = subprocess.Popen(["/bin/sh", "-c", _GUARD], stdin=watched, process_group=0)
             processes = [guard]
             ends = (self._channel, lifeline, self._errors)
-            self._stop = weakref.finalize(self, _stop, self._owner, processes, *ends)
+            self._stop = weakref.finalize(
+                self, _stop, self._owner, processes, ends, self._reporting
+            )
             undo.callback(self._stop)
             fds = (child_reader.fileno(), child_writer.fileno(), child_errors.fileno())
             package = str(sys.modules["scaffold"].__file__)
@@ -190,7 +192,12 @@ def _import_path() -> list[str]:
     return sorted(path, key=lambda entry: os.path.realpath(entry) in own)
 
 
-def _stop(owner: int, processes: list[subprocess.Popen[bytes]], *ends: Channel | FileIO) -> None:
+def _stop(
+    owner: int,
+    processes: list[subprocess.Popen[bytes]],
+    ends: tuple[Channel | FileIO, ...],
+    reporting: contextlib.AbstractContextManager[object],
+) -> None:
     if os.getpid() != owner:
         for process in processes:
             process.poll()  # Popen learns that it is not ours, and does not warn that it runs
@@ -198,8 +205,9 @@ def _stop(owner: int, processes: list[subprocess.Popen[bytes]], *ends: Channel |
     # The guard is reaped only here, so the group's id cannot have passed to a stranger.
     with contextlib.suppress(ProcessLookupError, PermissionError):
         os.killpg(processes[0].pid, signal.SIGKILL)
-    for end in ends:
-        end.close()
+    with reporting:  # another thread may be reading the traceback
+        for end in ends:
+            end.close()
     for process in processes:
         # A process inside a driver call can take long to die, and must not hold up the exit.
         with contextlib.suppress(subprocess.TimeoutExpired):

@@ -3,8 +3,10 @@ import signal
 import subprocess
 import sys
 import textwrap
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import psutil
 import pytest
@@ -132,6 +134,27 @@ def test_kill_wakes_a_waiting_thread_and_ends_grandchildren():
         assert_gone(grandchild)
         with pytest.raises(WorkerError):
             child.send(1)
+
+
+def test_kill_does_not_close_the_traceback_pipe_under_a_reader():
+    reading, killed = threading.Event(), threading.Event()
+    with Child("targets:stuck") as child, ThreadPoolExecutor(1) as pool:
+        child.receive(60)
+        descriptor = child._errors.fileno()
+
+        def stalled_read():
+            reading.set()
+            killed.wait(0.5)
+            os.fstat(descriptor)
+
+        child._errors = SimpleNamespace(read=stalled_read)
+        os.kill(child.pid, signal.SIGKILL)
+        waiting = pool.submit(child.receive)
+        assert reading.wait(60)
+        child.kill()
+        killed.set()
+        with pytest.raises(WorkerError, match="signal 9"):
+            waiting.result(60)
 
 
 def test_a_forgotten_child_is_killed():

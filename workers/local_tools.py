@@ -18,6 +18,7 @@ from scaffold.core.results import Generation, ToolCall
 from scaffold.core.tasks import GenerationTask, Message
 from scaffold.core.tools import Schema, assistant_turn, json_schema_of, tools_by_name
 from scaffold.workers.described_tools import as_plain_turns, instructions, parse_reply, reply_schema
+from scaffold.workers.marks import with_text_content
 from scaffold.workers.tool_formats import MALFORMED, Tools, as_call, parse_calls
 
 Parser = Callable[[str], tuple[str, list[ToolCall]]]
@@ -122,7 +123,7 @@ def _for_templates(messages: list[Message]) -> Iterator[Message]:
     names: dict[str, str] = {}
     for turn in messages:
         turn = {key: value for key, value in turn.items() if value is not None}
-        turn["content"] = _as_text(turn.get("content", ""))
+        turn = with_text_content({"content": "", **turn})
         calls = [_past_call(call) for call in turn.pop("tool_calls", ())]
         if calls:
             turn["tool_calls"] = calls
@@ -142,13 +143,6 @@ def _past_call(call: Any) -> Schema:
             f"a JSON object; got {str(call)[:200]}"
         ) from None
     return {"type": "function", "id": _short_id(call.get("id")), "function": function}
-
-
-def _as_text(content: Any) -> Any:
-    """OpenAI's content parts as one text, if they are all text."""
-    if isinstance(content, list) and all(isinstance(p, dict) and "text" in p for p in content):
-        return "".join(part["text"] for part in content)
-    return content
 
 
 def _one_call_a_turn(messages: list[Message]) -> list[Message]:

@@ -7,6 +7,7 @@ from typing import Any, Literal
 
 from scaffold.core.errors import ConfigError
 from scaffold.core.tasks import GenerationTask, RewardTask
+from scaffold.workers.marks import Encoded, Marks, unflagged
 
 Side = Literal["left", "right"]
 
@@ -31,6 +32,7 @@ class Encoder:
     ) -> None:
         self._tokenizer = copy.deepcopy(tokenizer)  # Cutting changes a tokenizer's state.
         self._tokenizer.truncation_side = truncate or "right"
+        self._marks = Marks(self._tokenizer, [separator] if separator else [])
         self._separator = separator
         self._template = template
         self._max_length = max_length
@@ -40,34 +42,43 @@ class Encoder:
         """Its errors are the task's own, so a pool does not take them for a broken replica."""
         if not isinstance(task, RewardTask):
             raise ConfigError(f"LocalRewardWorker runs RewardTask only, not {type(task).__name__}.")
-        response, ends = task.response, list[int]()
+        response, ends = self._marks.flag(task.response), list[int]()
         if self._separator:
-            response, ends = _mark_steps(task, self._separator)
+            response, ends = _join_steps(self._marks.flag(_steps(task)), self._separator)
         parts, templated = self._render(task, response)
-        encoding = self._tokenizer(
-            *parts,
-            add_special_tokens=not templated,
-            return_attention_mask=True,
-            truncation=bool(self._truncate),
-            max_length=self._max_length if self._truncate else None,
-            verbose=False,
-        )
-        if not 0 < (length := len(encoding["input_ids"])) <= self._max_length:
+        encoded = self._tokenize(parts, templated)
+        if not 0 < (length := len(encoded.inputs["input_ids"])) <= self._max_length:
             raise ConfigError(
                 f"The prompt and response have {length} tokens, and the reward model takes 1 to "
                 f"{self._max_length}. To cut long ones, pass truncate='left' or 'right'."
             )
         if ends:
-            if (start := parts[0].rfind(response[: ends[-1] + 1])) < 0:
+            if (start := unflagged(parts[0]).rfind(unflagged(response)[: ends[-1] + 1])) < 0:
                 raise ConfigError("The chat template alters the steps. Pass a template instead.")
-            places = (encoding.char_to_token(start + end) for end in ends)
+            places = (encoded.token_at(start + end) for end in ends)
             if not (ends := [place for place in places if place is not None]):
                 raise ConfigError("No step_separator is left among the reward model's tokens.")
-        return Text(dict(encoding), ends)
+        return Text(encoded.inputs, ends)
+
+    def _tokenize(self, parts: list[str], templated: bool) -> Encoded:
+        """Quoted marks are spelled out after the cut, so a text may need to be cut shorter."""
+        room = self._max_length
+        while True:
+            encoded = self._marks.encode(
+                *parts,
+                add_special_tokens=not templated,
+                return_attention_mask=True,
+                truncation=bool(self._truncate),
+                max_length=room if self._truncate else None,
+            )
+            length = len(encoded.inputs["input_ids"])
+            if not self._truncate or length <= self._max_length or room == 1:
+                return encoded
+            room = max(1, room * self._max_length // length)
 
     def _render(self, task: RewardTask, response: str) -> tuple[list[str], bool]:
         """One text or a pair, and whether it holds its special tokens already."""
-        chat = GenerationTask(prompt=task.prompt).messages
+        chat = self._marks.flag_chat(GenerationTask(prompt=task.prompt).messages)
         if self._template is None and self._tokenizer.chat_template:
             chat.append({"role": "assistant", "content": response})
             return [self._tokenizer.apply_chat_template(chat, tokenize=False)], True
@@ -101,12 +112,12 @@ def check_format(separator: Any, verdicts: Any, template: Any, truncate: Any) ->
         )
 
 
-def _mark_steps(task: RewardTask, separator: str) -> tuple[str, list[int]]:
-    """The steps with their separators, and the character at which each is scored.
+def _steps(task: RewardTask) -> list[str]:
+    return task.steps or [step for step in task.response.split("\n\n") if step.strip()] or [""]
 
-    Going by place, a step that quotes the separator still gets one score.
-    """
-    steps = task.steps or [step for step in task.response.split("\n\n") if step.strip()] or [""]
+
+def _join_steps(steps: list[str], separator: str) -> tuple[str, list[int]]:
+    """The steps with their separators, and the unflagged character at which each is scored."""
     trailing = len(separator) - len(separator.rstrip() or separator)
-    ends = accumulate(len(step) + len(separator) for step in steps)
+    ends = accumulate(len(unflagged(step)) + len(separator) for step in steps)
     return separator.join([*steps, ""]), [end - trailing - 1 for end in ends]

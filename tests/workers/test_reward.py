@@ -89,10 +89,9 @@ def test_step_scores_are_read_at_each_separator(tmp_path):
     model = headed(AutoModelForTokenClassification, num_labels=2)
     model.save_pretrained(tmp_path)
     byte_tokenizer().save_pretrained(tmp_path)
-    text = f"<s>user: {PROMPT}</s>assistant: {'<|step|>'.join(STEPS)}<|step|></s>"
-    ids = byte_tokenizer().encode(text, add_special_tokens=False)
-    first, _quoted, *rest = [index for index, token in enumerate(ids) if token == 259]
-    expected = logits(model, ids).softmax(-1)[[first, *rest], 1].tolist()
+    steps = [token for step in STEPS for token in (*step.encode(), 259)]  # One quotes the mark.
+    ids = [256, *f"user: {PROMPT}".encode(), 257, *b"assistant: ", *steps, 257]
+    expected = logits(model, ids).softmax(-1)[torch.tensor(ids) == 259, 1].tolist()
 
     worker = LocalRewardWorker(tmp_path, device="cpu", dtype="float32", step_separator="<|step|>")
     given = RewardTask(prompt=PROMPT, response="unused", steps=STEPS)

@@ -5,7 +5,8 @@ from typing import Any
 
 from scaffold.core.errors import ConfigError, describe
 from scaffold.core.tasks import GenerationTask, Message
-from scaffold.core.text import after_template, open_thought
+from scaffold.core.text import THOUGHT_MARKS, after_template, open_thought
+from scaffold.workers.marks import Marks
 
 # How much of a prompt of ids is decoded to see whether it ends inside a thought.
 _THOUGHT_TOKENS = 32768
@@ -15,14 +16,16 @@ _THOUGHT_TOKENS = 32768
 class Rendered:
     ids: list[int]
     open_thought: str
-    text: str | None = None
+    text: str | None = None  # With the flags of `Marks`.
     special_tokens: bool = False  # Whether the tokenizer added its own to `text`.
+    is_chat: bool = False
 
 
 class Prompts:
     def __init__(self, tokenizer: Any, vocabulary: int) -> None:
         self._tokenizer = tokenizer
         self._vocabulary = vocabulary
+        self._marks = Marks(tokenizer)
         self._line_break = Rendered(tokenizer.encode("\n", add_special_tokens=False), "", "\n")
 
     def render(
@@ -37,7 +40,8 @@ class Prompts:
             start = self._apply_template(chat or task.messages, tools, task.chat_template_kwargs)
             mark, prefix = after_template(start, prefix)
             opened = open_thought(mark + prefix)
-            return self._encode(start + prefix, opened, special_tokens=False)
+            text = start + self._flag_prefix(prefix, opened)
+            return self._encode(text, opened, special_tokens=False, is_chat=True)
 
         if task.system is not None or task.chat_template_kwargs or chat or not (is_text or is_ids):
             why = "A raw prompt, or one of token ids, skips the" if task.raw or is_ids else None
@@ -58,13 +62,18 @@ class Prompts:
         """The tokens of `text` as they would be after the prompt, if the two do not merge."""
         if not text:
             return []
+        if prompt.is_chat:  # An EOS at the very end asks how likely the answer is to end there.
+            body = text.removesuffix(self._tokenizer.eos_token or "")
+            text = self._marks.flag_answer(body) + text[len(body) :]
         # On its own, a text may be given a leading space that it does not have.
         for before in (prompt, self._line_break):
             if before.text is not None:
-                joined = self._encode(before.text + text, "", before.special_tokens).ids
+                joined = self._encode(
+                    before.text + text, "", before.special_tokens, prompt.is_chat
+                ).ids
                 if joined[: len(before.ids)] == before.ids:
                     return joined[len(before.ids) :]
-        return self._encode(text, "", special_tokens=False).ids
+        return self._encode(text, "", False, prompt.is_chat).ids
 
     def checked(self, ids: list[int]) -> list[int]:
         """On a GPU, one id out of range would end every request in the process."""
@@ -76,20 +85,35 @@ class Prompts:
         return ids
 
     def _apply_template(self, chat: list[Message], tools: Any, options: Any) -> str:
-        options = {"add_generation_prompt": True, **(options or {}), "tokenize": False}
+        flagged = {
+            name: value if name.endswith(("_token", "chat_template")) else self._marks.flag(value)
+            for name, value in (options or {}).items()
+        }
+        options = {"add_generation_prompt": True, **flagged, "tokenize": False}
+        chat, tools = self._marks.flag_chat(chat), self._marks.flag(tools)
         try:
             return str(self._tokenizer.apply_chat_template(chat, tools=tools, **options))
         except Exception as error:
             raise ConfigError(f"The chat template refused the prompt. {describe(error)}") from error
 
-    def _encode(self, text: str, opened: str, special_tokens: bool) -> Rendered:
+    def _flag_prefix(self, prefix: str, opened: str) -> str:
+        """A prefix may end within the mark that closes its thought, which then stays a mark."""
+        closing = next((opened[len(mark) :] for mark, _ in THOUGHT_MARKS if mark in opened), "")
+        return self._marks.flag_answer(prefix.removesuffix(closing)) + closing
+
+    def _encode(
+        self, text: str, opened: str, special_tokens: bool, is_chat: bool = False
+    ) -> Rendered:
         try:
             text.encode()
         except UnicodeEncodeError as error:
             raise ConfigError(f"The prompt is not valid Unicode: {error}.") from None
-        ids = self._tokenizer.encode(text, add_special_tokens=special_tokens, verbose=False)
+        if is_chat:
+            ids = self._marks.encode(text, add_special_tokens=False).inputs["input_ids"]
+        else:
+            ids = self._tokenizer.encode(text, add_special_tokens=special_tokens, verbose=False)
         if not ids and self._tokenizer.bos_token_id is not None:
             ids = [self._tokenizer.bos_token_id]
         if not ids:
             raise ConfigError("The prompt is empty, and this model has no token to start from.")
-        return Rendered(self.checked(ids), opened, text, special_tokens)
+        return Rendered(self.checked(ids), opened, text, special_tokens, is_chat)

@@ -8,7 +8,7 @@ import weakref
 from collections.abc import AsyncGenerator, Callable, Mapping
 from contextlib import aclosing
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from scaffold.core import loop
 from scaffold.core.errors import ConfigError
@@ -19,6 +19,9 @@ from scaffold.workers.engine.admission import Batching
 from scaffold.workers.engine.client import Client, Link, Listener
 from scaffold.workers.engine.messages import EngineStats, Submit, Update
 from scaffold.workers.engine.options import Options
+
+if TYPE_CHECKING:
+    from scaffold.workers.weight_watch import WeightWatch
 
 
 class LocalWorker(Worker):
@@ -42,6 +45,7 @@ class LocalWorker(Worker):
     """
 
     _stops_unstarted = True
+    _watch: "WeightWatch | None" = None  # Set for a model that the caller passed in.
 
     def __init__(
         self,
@@ -72,21 +76,31 @@ class LocalWorker(Worker):
         }
         sizes = (max_batch_size, kv_cache_tokens, memory_fraction)
         options = Options(model, loading, batching, *sizes, tensor_parallel)
+        self._updates = self._updating = 0
         self._make_link: Callable[[Listener], Link] | None
         if process or tensor_parallel > 1:
             from scaffold.workers.engine.process_link import ProcessLink
 
             self._make_link = partial(ProcessLink, options)
         else:  # Only this branch loads torch into the caller's process.
-            from scaffold.workers.engine.engine import load_model
+            from scaffold.workers.engine.engine import Engine, load_model
             from scaffold.workers.engine.thread_link import ThreadLink
+            from scaffold.workers.weight_watch import WeightWatch
 
-            self._make_link = partial(ThreadLink, load_model(options), options)
+            loaded = load_model(options)
+            if loaded.model is model:
+                self._watch = WeightWatch(loaded)
+            self._make_link = partial(ThreadLink, partial(Engine, loaded, options, self._watch))
         self._connect(self._make_link)
 
     @property
     def fingerprint(self) -> str:
-        return self._client.link.fingerprint
+        if self._updating:  # A task that starts now must not be recorded under the old weights.
+            return f"changing-{secrets.token_hex(8)}"
+        digest = self._client.link.fingerprint
+        if self._watch is not None:
+            digest = self._watch.fingerprint(by_values=self._client.is_idle)
+        return f"{digest}-{self._updates}" if self._updates else digest
 
     def stats(self) -> EngineStats:
         """The engine's counts as of its last step. It does not block."""
@@ -96,7 +110,7 @@ class LocalWorker(Worker):
         """Let the tasks under way finish, take new weights and empty the cache.
 
         `state_dict` may hold only some of the weights, and is copied into the model. Without one,
-        the model's own are read again: call this after you train a model that you passed in.
+        the model's own are read again at once, and not only when the next task comes.
         """
         loop.refuse_on_loop("update_weights()", "Call it from your own thread.")
         if state_dict is not None and not isinstance(state_dict, Mapping):
@@ -108,7 +122,7 @@ class LocalWorker(Worker):
             await asyncio.to_thread(self._connect, self._make_link)
 
     async def stop(self) -> None:
-        self._make_link = None  # It holds the weights.
+        self._make_link = self._watch = None  # They hold the weights.
         self._client.fail_all("This LocalWorker was shut down. Make a new one.")
         await asyncio.to_thread(self._close)
 
@@ -126,15 +140,12 @@ class LocalWorker(Worker):
         self._close = weakref.finalize(self, self._client.link.close)
 
     async def _update(self, state_dict: Mapping[str, Any] | None) -> None:
-        link = self._client.link
-        before = link.fingerprint
-        # A task that starts now gets the new weights, and must not be recorded under the old.
-        link.fingerprint = f"changing-{secrets.token_hex(8)}"
+        self._updating += 1
         try:
-            link.fingerprint = await self._result(lambda id: Update(id, state_dict))
-        except Exception:
-            link.fingerprint = before
-            raise
+            self._client.link.fingerprint = await self._result(lambda id: Update(id, state_dict))
+            self._updates += 1
+        finally:
+            self._updating -= 1
 
     async def _result(self, make: Callable[[int], Submit | Update]) -> Any:
         async with aclosing(self._client.ask(make)) as items:

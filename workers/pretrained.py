@@ -3,7 +3,7 @@
 import hashlib
 import os
 import reprlib
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -33,17 +33,25 @@ class Loaded:
         stated = getattr(self.model, "generation_config", None)
         sampling = {} if stated is None else stated.to_diff_dict()
         sampling.pop("transformers_version", None)
-        adapters = [
-            (module.active_adapters, module.disable_adapters, getattr(module, "scaling", None))
-            for module in self.model.modules()
-            if hasattr(module, "disable_adapters") and hasattr(module, "base_layer")
-        ]
+        adapters = adapter_settings(filter(is_adapter, self.model.modules()))
         text = (len(self.tokenizer), self.tokenizer.chat_template)
         settings = (sorted(config.items()), sorted(sampling.items()), adapters, text)
         digest.update(ascii(settings).encode())
         for name, tensor in self.model.state_dict().items():
             digest.update(ascii((name, _summarise(tensor))).encode())
         return f"{self.model.config.model_type}-{digest.hexdigest()}"
+
+
+def is_adapter(module: torch.nn.Module) -> bool:
+    return hasattr(module, "disable_adapters") and hasattr(module, "base_layer")
+
+
+def adapter_settings(layers: Iterable[Any]) -> list[object]:
+    """What decides the output of PEFT's layers, besides their weights."""
+    return [
+        (layer.active_adapters, layer.disable_adapters, getattr(layer, "scaling", None))
+        for layer in layers
+    ]
 
 
 def load(

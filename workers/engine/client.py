@@ -59,6 +59,10 @@ class Client:
             if self._waiters.pop(id, None) is not None:
                 self._send(Cancel(id))
 
+    @property
+    def is_idle(self) -> bool:
+        return not self._waiters
+
     def fail_all(self, reason: str) -> None:
         self._gone = self._gone or reason
         self.stats = replace(self.stats, running=0, waiting=0, held_pages=0, alive=False)

@@ -2,10 +2,12 @@
 
 import traceback
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from contextlib import suppress
 from itertools import groupby
 from operator import attrgetter
 from queue import SimpleQueue
+from typing import Any
 
 import torch
 from transformers import AutoModelForCausalLM
@@ -30,6 +32,12 @@ from scaffold.workers.engine.sampler import Drawn, sample
 from scaffold.workers.engine.sequence import Runner
 from scaffold.workers.engine.weights import check_weights, load_weights
 from scaffold.workers.pretrained import Loaded, load
+from scaffold.workers.weight_watch import WeightWatch
+
+_CHANGED = (
+    "The model's weights changed while this task ran, and it cannot start again. "
+    "Let tasks finish before a training step."
+)
 
 
 def load_model(options: Options) -> Loaded:
@@ -39,19 +47,25 @@ def load_model(options: Options) -> Loaded:
 class Engine:
     """Make it and call `serve` on one thread, since torch's modes belong to a thread."""
 
-    def __init__(self, loaded: Loaded, options: Options) -> None:
+    def __init__(self, loaded: Loaded, options: Options, watch: WeightWatch | None = None) -> None:
+        """A model that its owner can still change comes with a `watch`."""
         torch.set_grad_enabled(False)
         if loaded.model.device.type == "cuda":
             torch.cuda.set_device(loaded.model.device)
         self._loaded = loaded
         self._builder = Builder(loaded, options)
+        self._failure = ""
         self._runner: Runner | None = self._build()
+        self._watch = watch
+        # After the first forward pass, in which a quantised model may rearrange its weights.
+        self._edition = 0 if watch is None else watch.look_afresh()
         self._intake = Intake(loaded, self._builder.limits)
         self.fingerprint = loaded.fingerprint()
+        self._restarted: set[int] = set()
         self._jobs: dict[int, Job] = {}
         self._queued: deque[Submit | Update] = deque()  # Not empty for long, but for an update.
         self._events: list[Event] = []
-        self._generated = self._prefilled_before = self._updates = 0
+        self._generated = self._prefilled_before = 0
 
     def serve(self, inbox: SimpleQueue[list[Command]], report: Callable[[Report], None]) -> None:
         """Return at `Stop`. A task's failure is reported; only one of the engine's own raises."""
@@ -59,6 +73,8 @@ class Engine:
             while not (self._jobs or self._queued or self._events) or not inbox.empty():
                 if not self._receive(inbox.get()):
                     return
+            if self._queued and not self._jobs and isinstance(self._queued[0], Submit):
+                self._follow_weights(by_values=True)
             self._start_queued()
             if self._jobs:
                 self._step()
@@ -68,7 +84,10 @@ class Engine:
     @property
     def runner(self) -> Runner:
         if self._runner is None:
-            raise WorkerError("The last update_weights() failed halfway. Call it again.")
+            raise WorkerError(
+                f"The model's new weights could not be taken: {self._failure} "
+                "Call update_weights() again."
+            )
         return self._runner
 
     def _stats(self) -> EngineStats:
@@ -113,13 +132,39 @@ class Engine:
                 self._fail(command.id, error)
 
     def _update(self, command: Update) -> None:
+        self._rebuild(command.state_dict or {})
+        self.fingerprint = self._loaded.fingerprint()
+        self._events.append(Event(command.id, outcome=self.fingerprint))
+
+    def _rebuild(self, state_dict: Mapping[str, Any]) -> None:
         self._prefilled_before = self._stats().prefilled_tokens
         self._runner = None  # The old pool and packed weights go before the new ones come.
-        load_weights(self._loaded.model, command.state_dict or {})
-        self._runner = self._build()
-        self._updates += 1
-        self.fingerprint = f"{self._loaded.fingerprint()}-{self._updates}"
-        self._events.append(Event(command.id, outcome=self.fingerprint))
+        try:
+            load_weights(self._loaded.model, state_dict)
+            if self._watch is not None:
+                self._edition = self._watch.look_afresh()
+            self._runner = self._build()
+        except Exception as error:
+            self._failure = describe(error)
+            raise
+
+    def _follow_weights(self, *, by_values: bool) -> bool:
+        """If the model's owner has changed it, start again on the new weights and return True."""
+        if self._watch is None or self._watch.edition(by_values=by_values) == self._edition:
+            return False
+        commands = []
+        for id, job in self._jobs.items():
+            is_shown = job.command.stream and job.sequence.answered
+            if is_shown or (job.sequence.answered and id in self._restarted):
+                self._fail(id, WorkerError(_CHANGED))
+            else:
+                commands.append(job.command)
+        self._restarted = {command.id for command in commands}
+        self._jobs.clear()
+        self._queued.extendleft(reversed(commands))
+        with suppress(Exception):  # Each task will fail with the cause.
+            self._rebuild({})
+        return True
 
     def _step(self) -> None:
         try:
@@ -133,9 +178,13 @@ class Engine:
             results = sample(logits, draws)
         except Exception as error:
             check_still_works(self._loaded.model.device)
+            if self._follow_weights(by_values=False):
+                return
             for sequence in self.runner.recover(is_out_of_memory(error)):
                 del self._jobs[sequence.id]
                 self._fail(sequence.id, error)
+            return
+        if self._follow_weights(by_values=False):  # The step may have seen both old and new.
             return
         for job, drawn in zip(jobs, results, strict=True):
             if job.sequence.id in self._jobs:  # A scored one may have failed at an earlier token.

@@ -40,7 +40,7 @@ class Intake:
 
     def job(self, command: Submit) -> Job:
         if isinstance(command.task, ScoreTask):
-            return self._score_job(command.id, command.task)
+            return self._score_job(command, command.task)
         task = with_defaults(command.task, self._defaults)
         if task.extra_body:
             raise ConfigError("extra_body is for remote servers. LocalWorker cannot honour it.")
@@ -95,7 +95,7 @@ class Intake:
 
         return Grammars(self._tokenizer, self._limits.vocabulary, self._eos)
 
-    def _score_job(self, id: int, task: ScoreTask) -> ScoreJob:
+    def _score_job(self, command: Submit, task: ScoreTask) -> ScoreJob:
         prompt = self._render(GenerationTask(prompt=task.prompt, system=task.system, raw=task.raw))
         if isinstance(task.continuation, str):
             targets = self._prompts.continuation(prompt, task.continuation)
@@ -104,8 +104,8 @@ class Intake:
         if not targets:
             raise ConfigError(f"The continuation {task.continuation!r} has no tokens to score.")
         self._room_after(len(prompt.ids) + len(targets), "Prompt and continuation have", needed=0)
-        sequence = Sequence(id, prompt.ids + targets[:-1], len(prompt.ids))
-        return ScoreJob(sequence, self._spelling, targets)
+        sequence = Sequence(command.id, prompt.ids + targets[:-1], len(prompt.ids))
+        return ScoreJob(command, sequence, self._spelling, targets)
 
     def _render(self, task: GenerationTask) -> Rendered:
         """The samples of a prompt arrive one after another, and are tokenised once."""

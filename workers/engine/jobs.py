@@ -86,6 +86,7 @@ class GenerationJob:
 
 @dataclass(slots=True)
 class ScoreJob:
+    command: Submit
     sequence: Sequence
     spelling: Spelling
     targets: list[int]

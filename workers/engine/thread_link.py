@@ -1,6 +1,7 @@
 """The engine on a thread of this process."""
 
 import threading
+from collections.abc import Callable
 from concurrent.futures import Future
 from queue import SimpleQueue
 
@@ -9,17 +10,15 @@ from scaffold.core.loop import logger
 from scaffold.workers.engine.client import Listener
 from scaffold.workers.engine.engine import Engine
 from scaffold.workers.engine.messages import Command, Stop
-from scaffold.workers.engine.options import Options
-from scaffold.workers.pretrained import Loaded
 
 
 class ThreadLink:
-    def __init__(self, loaded: Loaded, options: Options, listener: Listener) -> None:
+    def __init__(self, make_engine: Callable[[], Engine], listener: Listener) -> None:
         self._inbox: SimpleQueue[list[Command]] = SimpleQueue()
         ready: Future[str] = Future()
         self._thread = threading.Thread(
             target=self._run,
-            args=(loaded, options, listener, ready),
+            args=(make_engine, listener, ready),
             name="scaffold-engine",
             daemon=True,
         )
@@ -40,10 +39,10 @@ class ThreadLink:
             self._thread.join()
 
     def _run(
-        self, loaded: Loaded, options: Options, listener: Listener, ready: Future[str]
+        self, make_engine: Callable[[], Engine], listener: Listener, ready: Future[str]
     ) -> None:
         try:
-            engine = Engine(loaded, options)
+            engine = make_engine()
         except BaseException as error:
             ready.set_exception(error)
             return

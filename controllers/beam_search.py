@@ -6,7 +6,7 @@ from typing import Any
 
 from scaffold import ScaffoldingOutput, Steps
 from scaffold.controllers.method import Count
-from scaffold.controllers.tree import ROOT, Node, Search, Tree, best
+from scaffold.controllers.tree import ROOT, Node, Search, Tree
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,5 +25,6 @@ class BeamSearch(Search):
         finished: list[Node] = []
         while beams and (children := (yield from tree.extend(islice(cycle(beams), self.n)))):
             finished += [child for child in children if child.done]
-            beams = best((child for child in children if not child.done), self.n // self.m or 1)
+            going = [child for child in children if not child.done]
+            beams = tree.best(going, self.n // self.m or 1)
         return tree.conclude([*finished, *beams])

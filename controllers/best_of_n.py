@@ -1,27 +1,30 @@
 """Best-of-N (Cobbe et al. 2021): sample n times, score each sample, and keep the best."""
 
-import math
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any
 
 from scaffold import ScaffoldingOutput, Steps, run_parallel
 from scaffold.controllers.answers import extract_answer, same_answer
-from scaffold.controllers.method import Count, Inner, Method, Outcome, conclude, survivors
+from scaffold.controllers.method import Count, Inner, Method, Outcome, conclude, is_whole, survivors
 from scaffold.controllers.sample import Sample
-from scaffold.controllers.scorers import Scorer, SelfConfidence, rank, sampling_for, scored
+from scaffold.controllers.scorers import Scorer, best_of, rank, sampling_for, scored
 from scaffold.controllers.tally import Extract, Same, Tally
+from scaffold.core.scales import Rated, scales_of, value
 
 
 @dataclass(frozen=True)
 class BestOfN(Method):
     """Scores each of `n` runs of `inner` as it ends. A tie goes to the lowest index.
 
+    A whole sample beats one that was cut, whatever their scores.
+
     Args:
         scorer: A worker's tag, `SelfConfidence()`, a `Judge`, or a function of the `RewardTask`,
             which runs on a thread.
-        weighted: Sum the scores of each answer, and return the best sample of the heaviest.
-        good_enough: Return the first sample, in index order, that reaches this score, and cancel
-            the rest.
+        weighted: Sum the scores of each answer, as values from 0 to 1, and return the best sample
+            of the heaviest.
+        good_enough: Return the first whole sample, in index order, that reaches this score, and
+            cancel the rest.
     """
 
     inner: Inner = field(default_factory=Sample)
@@ -36,29 +39,38 @@ class BestOfN(Method):
     def generate(self, prompt: Any, **kwargs: Any) -> Steps[ScaffoldingOutput]:
         sampling = sampling_for(self.scorer, self.inner, kwargs)
         tally = Tally(self.extract, self.same, kwargs)
+        ratings: dict[int, Rated] = {}
 
-        def attempt() -> Steps[ScaffoldingOutput]:
+        def attempt(index: int) -> Steps[ScaffoldingOutput]:
             sample = yield from tally.read(self.inner(prompt, **sampling))
-            return (yield from scored(self.scorer, prompt, sample, kwargs))
+            sample, ratings[index] = yield from scored(self.scorer, prompt, sample, kwargs)
+            return sample
 
-        attempts = [attempt() for _ in range(self.n)]
+        attempts = [attempt(index) for index in range(self.n)]
         outcomes = yield from run_parallel(attempts, until=self._is_met, return_exceptions=True)
         samples = survivors(outcomes)
         if not self.weighted or self._is_met(outcomes):
-            return conclude(max(samples, key=rank), outcomes)
+            return conclude(best_of(samples), outcomes)
 
-        for sample in samples:
-            yield from tally.add(sample, self._weight(sample))
+        rated = [
+            ratings[i] for i, each in enumerate(outcomes) if not isinstance(each, BaseException)
+        ]
+        answered = [sample for sample in samples if sample.answer is not None]
+        for sample in [sample for sample in answered if is_whole(sample)] or answered:
+            yield from tally.add(sample)
+        if len(tally.groups) > 1:  # A lone answer wins on any scale.
+            scales = scales_of(rated, "BestOfN(weighted=True)")
+            weights = {
+                id(s): value(rank(s), scale) for s, scale in zip(samples, scales, strict=True)
+            }
+            for group in tally.groups:
+                group.weight = sum(weights[id(member)] for member in group.members)
         leader = tally.leader()
-        best = max(leader.members if leader else samples, key=rank)
+        best = best_of(leader.members if leader else samples)
         return conclude(best, outcomes, confidence=tally.share())
 
     def _is_met(self, outcomes: list[Outcome]) -> bool:
         last, bar = outcomes[-1], self.good_enough
-        return bar is not None and isinstance(last, ScaffoldingOutput) and rank(last) >= bar
-
-    def _weight(self, sample: ScaffoldingOutput) -> float:
-        # Log-probabilities are negative, so their sum would favour the rarest answer.
-        if isinstance(self.scorer, SelfConfidence):
-            return math.exp(rank(sample))
-        return sample.score or 0.0
+        if bar is None or isinstance(last, BaseException):
+            return False
+        return is_whole(last) and rank(last) >= bar

@@ -69,9 +69,7 @@ class BudgetForcing(Method):
                 closed = join(draft, closing)
                 draft = join(closed, (yield from writer.piece(closed)))
         except BudgetExceeded:
-            answer = extract_answer(draft.text or draft.reasoning or "")
-            starved = {"answer": answer, "cut_short": 1, "budget_exceeded": True}
-            return as_output(draft).model_copy(update=starved)
+            return _starved(draft)
         return as_output(draft)
 
     def _closing(self, draft: Generation) -> str:
@@ -80,3 +78,13 @@ class BudgetForcing(Method):
         if draft.reasoning is not None and not draft.text:
             return "\n" * (not draft.raw_text.endswith("\n")) + f"{self.end}\n\n{cue}"
         return f"\n\n{cue}" if draft.finish_reason == "length" else ""
+
+
+def _starved(draft: Generation) -> ScaffoldingOutput:
+    """The draft when the token budget has run out. A lone thought counts if it states an answer."""
+    fields: dict[str, Any] = {"cut_short": 1, "budget_exceeded": True}
+    if not draft.text:
+        thought = (draft.reasoning or "") + "\n" * (draft.finish_reason == "stop")
+        draft = draft.model_copy(update={"finish_reason": "length"})
+        fields["answer"] = extract_answer(draft.model_copy(update={"text": thought}))
+    return as_output(draft).model_copy(update=fields)

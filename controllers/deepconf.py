@@ -17,12 +17,15 @@ from scaffold.controllers.method import (
     Outcome,
     Share,
     is_starved,
+    is_whole,
     sampling_of,
     survivors,
 )
 from scaffold.controllers.sample import Sample
 from scaffold.controllers.scorers import rank
 from scaffold.controllers.tally import Extract, Same, Tally
+
+_QUORUM = 4  # The fewest equal answers at which AdaptiveVote, too, trusts a lead.
 
 
 @dataclass(frozen=True)
@@ -34,7 +37,8 @@ class DeepConf(Method):
         warmup: The traces that run whole and set the threshold. Later ones run this many at once.
         keep: The percentage of warm-up traces that pass. The paper tries 10 and 90.
         top_logprobs: A token's confidence is minus the mean of this many log-probabilities.
-        consensus: Stop when the leader has this share of the weight.
+        consensus: Stop when the leader has this share of the weight, and four traces have given
+            its answer.
     """
 
     inner: Inner = field(default_factory=Sample)
@@ -53,6 +57,7 @@ class DeepConf(Method):
             raise ConfigError("DeepConf cuts its traces with stop_when. Use `stop` to end them.")
         tally = Tally(self.extract, self.same, kwargs)
         outcomes: list[Outcome] = []
+        filtered: list[str] = []  # The answers of traces below the threshold.
 
         def trace(**cut: Any) -> Steps[ScaffoldingOutput]:
             sampling = {**kwargs, "logprobs": self.top_logprobs, **cut}
@@ -63,14 +68,18 @@ class DeepConf(Method):
             for outcome in arrived:
                 if isinstance(outcome, ScaffoldingOutput):
                     if rank(outcome) < threshold:
+                        if isinstance(outcome.answer, str):
+                            filtered.append(outcome.answer)
                         outcome = outcome.model_copy(update={"answer": None})
                     yield from tally.add(outcome, rank(outcome))
                 outcomes.append(outcome)
-            return is_starved(arrived) or (tally.share() or 0) >= self.consensus
+            return is_starved(arrived) or self._is_agreed(tally, filtered)
 
         first = [trace() for _ in range(min(self.warmup, self.n))]
         warm = yield from run_parallel(first, return_exceptions=True)
-        threshold = _percentile([rank(sample) for sample in survivors(warm)], 100 - self.keep)
+        # A trace that loops until max_tokens is very confident, and would set the bar too high.
+        whole = [sample for sample in survivors(warm) if is_whole(sample)] or survivors(warm)
+        threshold = _percentile([rank(sample) for sample in whole], 100 - self.keep)
         if not (yield from count(warm)):
             watcher = Confidence(self.window_tokens, threshold)
             yield from run_parallel(
@@ -80,6 +89,13 @@ class DeepConf(Method):
                 return_exceptions=True,
             )
         return tally.conclude(outcomes)
+
+    def _is_agreed(self, tally: Tally, filtered: list[str]) -> bool:
+        leader = tally.leader()
+        if leader is None or (tally.share() or 0) < self.consensus:
+            return False
+        forms = {member.answer for member in leader.members if isinstance(member.answer, str)}
+        return len(leader.members) + sum(answer in forms for answer in filtered) >= _QUORUM
 
     def _lowest(self, sample: ScaffoldingOutput) -> float:
         confidence = Confidence(self.window_tokens)

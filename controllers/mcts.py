@@ -8,7 +8,11 @@ from pydantic import Field
 
 from scaffold import ScaffoldingOutput, Steps, run_parallel
 from scaffold.controllers.method import Count
-from scaffold.controllers.tree import ROOT, Node, Search, Tree, best
+from scaffold.controllers.tree import ROOT, Node, Search, Tree
+from scaffold.core.scales import value
+
+Values = dict[int, float]
+"""Each node's value from 0 to 1, by its `id`."""
 
 
 @dataclass
@@ -16,10 +20,12 @@ class Arm:
     """A node with its statistics. A new one counts its own score as one visit."""
 
     node: Node
-    total: float
-    visits: int = 1
+    visits: list[Node]  # The node whose score each visit backed up.
     pending: int = 0  # Simulations of this round that have passed through it.
     children: list["Arm"] = field(default_factory=list)
+
+    def total(self, values: Values) -> float:
+        return sum(values[id(node)] for node in self.visits)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,7 +37,7 @@ class MCTS(Search):
 
     Args:
         leaves: The simulations that run at once. A virtual loss steers them apart.
-        exploration: The weight of UCT's bonus. The default suits scores from 0 to 1.
+        exploration: The weight of UCT's bonus. Scores count as values from 0 to 1, on any scale.
     """
 
     n: Count = 16
@@ -41,30 +47,35 @@ class MCTS(Search):
 
     def generate(self, prompt: Any, **kwargs: Any) -> Steps[ScaffoldingOutput]:
         tree = Tree(self, prompt, kwargs)
-        root = Arm(ROOT, 0.0)
+        root = Arm(ROOT, [ROOT])
         seen: list[Node] = []
+        values: Values = {}
         left = self.n
         while left and not tree.starved:
-            loss = min([0.0, *(node.score for node in seen)])
-            paths = self._select(root, min(self.leaves, left), loss)
+            paths = self._select(root, min(self.leaves, left), values)
             left -= len(paths)
             for nodes in (yield from run_parallel(self._simulate(tree, path) for path in paths)):
                 seen += nodes
             if not seen:
                 return tree.conclude([])  # Raises the first error.
+            # All anew, since a later score can show that the earlier ones were logits.
+            values = {
+                id(node): 0.0 if node.is_dead_end else value(*scaled)
+                for node, scaled in zip(seen, tree.scaled(seen), strict=True)
+            }
 
         arm = root
         while arm.children:
-            arm = max(arm.children, key=lambda child: (child.visits, child.total))
+            arm = max(arm.children, key=lambda child: (len(child.visits), child.total(values)))
         last = [] if arm.node.done else (yield from tree.climb(arm.node, self.m))
         return tree.conclude([*(node for node in seen if node.done), *last])
 
-    def _select(self, root: Arm, count: int, loss: float) -> list[list[Arm]]:
+    def _select(self, root: Arm, count: int, values: Values) -> list[list[Arm]]:
         paths: list[list[Arm]] = []
         for _ in range(count):
             path = [root]
             while path[-1].children:
-                path.append(self._uct(path[-1], loss))
+                path.append(self._uct(path[-1], values))
             if path[-1].pending:  # Even a loss did not put it off this leaf.
                 break
             for arm in path:
@@ -72,11 +83,11 @@ class MCTS(Search):
             paths.append(path)
         return paths
 
-    def _uct(self, parent: Arm, loss: float) -> Arm:
+    def _uct(self, parent: Arm, values: Values) -> Arm:
         def bound(arm: Arm) -> float:
-            visits = arm.visits + arm.pending
-            mean = (arm.total + sum([loss] * arm.pending)) / visits
-            bonus = math.sqrt(math.log(parent.visits + parent.pending) / visits)
+            visits = len(arm.visits) + arm.pending  # A pending visit counts as a value of 0.
+            mean = arm.total(values) / visits
+            bonus = math.sqrt(math.log(len(parent.visits) + parent.pending) / visits)
             return mean + self.exploration * bonus
 
         return max(parent.children, key=bound)
@@ -84,10 +95,9 @@ class MCTS(Search):
     def _simulate(self, tree: Tree, path: list[Arm]) -> Steps[list[Node]]:
         leaf = path[-1]
         nodes = [] if leaf.node.done else (yield from tree.extend([leaf.node] * self.m))
-        leaf.children = [Arm(node, node.score) for node in best(nodes, self.m)]
-        value = (leaf.children[0] if nodes else leaf).node.score
+        leaf.children = [Arm(node, [node]) for node in tree.best(nodes, self.m)]
+        reached = (leaf.children[0] if nodes else leaf).node
         for arm in path:
             arm.pending -= 1
-            arm.visits += 1
-            arm.total += value
+            arm.visits.append(reached)
         return [child.node for child in leaf.children]

@@ -10,8 +10,10 @@ from typing import Annotated, Any, Self
 from pydantic import BaseModel, ConfigDict, Field, TypeAdapter, ValidationError
 
 from scaffold import BudgetExceeded, ConfigError, Controller, Generation, ScaffoldingOutput, Steps
-from scaffold.controllers.answers import extract_answer
+from scaffold.controllers.answers.extract import extract_answer, is_cut
+from scaffold.controllers.cuts import Exchange, as_cut, watch
 from scaffold.core.controller import check_controller
+from scaffold.core.scales import UnknownScale
 
 Inner = Callable[..., Steps[Any]]
 Outcome = ScaffoldingOutput | BaseException
@@ -58,35 +60,79 @@ def sampling_of(inner: object, kwargs: Mapping[str, Any]) -> dict[str, Any]:
     return {**(own or {}), **{name: value for name, value in kwargs.items() if value is not None}}
 
 
-def as_output(value: object, schema: Any = None) -> ScaffoldingOutput:
-    """What an `inner` controller returned, with its answer. Under a schema that is the object."""
+def output_of(steps: Steps[Any], schema: Any = None) -> Steps[ScaffoldingOutput]:
+    """Run a call of an `inner` controller, which may be a user's that returns a bare string."""
+    seen: list[Exchange] = []
+    value = yield from watch(steps, seen)
+    return as_output(value, schema, seen)
+
+
+def as_output(
+    value: object, schema: Any = None, seen: Sequence[Exchange] = ()
+) -> ScaffoldingOutput:
+    """What a controller returned, with its answer. Under a schema that is the object.
+
+    `seen` has the generations that the controller received, which show if its text was cut.
+    """
     if isinstance(value, ScaffoldingOutput):
-        if "answer" in value.model_fields_set:
+        if "answer" in value.model_fields_set and value.generation is not None:
             return value
-        return value.model_copy(update={"answer": _answer(value.text, schema)})
-    if isinstance(value, str):
-        return ScaffoldingOutput(text=value, answer=_answer(value, schema))
-    if isinstance(value, Generation):
-        return ScaffoldingOutput(
-            text=value.text,
-            answer=_answer(value.text, schema),
-            generation=value,
-            cut_short=int(value.finish_reason == "length"),
-            budget_exceeded=value.budget_exceeded,
+        text, generation = value.text, value.generation
+    elif isinstance(value, Generation):
+        text, generation = value.text, value
+    elif isinstance(value, str):
+        text, generation = value, None
+    else:
+        raise ConfigError(
+            "An inner controller must return a string, a Generation or a ScaffoldingOutput, "
+            f"not {reprlib.repr(value)}."
         )
-    raise ConfigError(
-        "An inner controller must return a string, a Generation or a ScaffoldingOutput, "
-        f"not {reprlib.repr(value)}."
-    )
+
+    cut = None
+    if generation is not None and is_cut(generation):
+        cut = generation.model_copy(update={"text": text})
+    elif cut := as_cut(text, seen):
+        ending = {"finish_reason": cut.finish_reason, "budget_exceeded": cut.budget_exceeded}
+        generation = (generation or Generation(text=text)).model_copy(update=ending)
+    fields: dict[str, Any] = {"answer": _answer(cut or text, schema), "generation": generation}
+    if generation is not None:
+        fields["cut_short"] = int(generation.finish_reason == "length")
+        fields["budget_exceeded"] = generation.budget_exceeded
+    if isinstance(value, ScaffoldingOutput):
+        own = value.model_fields_set - {"generation"}
+        return value.model_copy(update={k: v for k, v in fields.items() if k not in own})
+    return ScaffoldingOutput(text=text, **fields)
 
 
-def _answer(text: str, schema: type[BaseModel] | dict[str, Any] | None) -> Any:
+def _answer(source: str | Generation, schema: type[BaseModel] | dict[str, Any] | None) -> Any:
     if schema is None:
-        return extract_answer(text)
+        return extract_answer(source)
+    text = source if isinstance(source, str) else source.text
+    if not isinstance(source, str) and text[-1:].isdigit():
+        return None  # Of all JSON, only a number can be cut and still parse.
     try:
         return schema.model_validate_json(text) if isinstance(schema, type) else json.loads(text)
     except (ValueError, RecursionError):  # Cut short, most likely.
         return None
+
+
+def is_whole(output: ScaffoldingOutput) -> bool:
+    """Whether the chosen sample came to its end. `cut_short` also counts those not chosen."""
+    if output.generation is None:
+        return bool(output.candidates) or not output.cut_short
+    return not is_cut(output.generation)
+
+
+def standing(output: ScaffoldingOutput) -> int:
+    """What comes before any score: a whole sample, and then a cut one that stated an answer."""
+    return 2 if is_whole(output) else int(output.answer is not None)
+
+
+def raise_unknown_scale(outcomes: Sequence[object]) -> None:
+    """To go on without the samples whose scores were unclear would favour the others."""
+    for outcome in outcomes:
+        if isinstance(outcome, UnknownScale):
+            raise outcome
 
 
 def is_starved(outcomes: Sequence[object]) -> bool:
@@ -96,6 +142,7 @@ def is_starved(outcomes: Sequence[object]) -> bool:
 
 def survivors(outcomes: Sequence[Outcome]) -> list[ScaffoldingOutput]:
     """The samples that did not fail. If all failed, the first error is raised."""
+    raise_unknown_scale(outcomes)
     outputs = [outcome for outcome in outcomes if isinstance(outcome, ScaffoldingOutput)]
     if not outputs and isinstance(outcomes[0], BaseException):
         raise outcomes[0]

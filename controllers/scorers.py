@@ -3,7 +3,7 @@
 import inspect
 import math
 import reprlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from enum import Enum
 from statistics import fmean
@@ -22,7 +22,9 @@ from scaffold import (
     Steps,
 )
 from scaffold.controllers.judge import Judge
-from scaffold.controllers.method import Inner, sampling_of
+from scaffold.controllers.method import Inner, sampling_of, standing
+from scaffold.core.results import as_reward
+from scaffold.core.scales import Rated
 
 
 @dataclass(frozen=True)
@@ -66,24 +68,31 @@ def reward_task(prompt: Any, response: str, kwargs: Mapping[str, Any], **more: A
     return RewardTask.model_construct(prompt=prompt, response=response, data=data, **more)
 
 
-def reward(scorer: Scorer, task: RewardTask, sample: ScaffoldingOutput) -> Steps[Reward | None]:
-    """What the scorer makes of a sample, or None if no tokens are left to judge it."""
-    value: Any
+def rate(
+    scorer: Scorer, task: RewardTask, sample: ScaffoldingOutput, *, earlier: Sequence[float] | None
+) -> Steps[Rated]:
+    """What the scorer makes of a sample. It has no scores if no tokens are left to judge it.
+
+    In a search, `earlier` has the scores of the steps before, and each step gets a score.
+    """
+    before = earlier or ()
     if isinstance(scorer, SelfConfidence):
-        value = _mean_logprob(sample)
-    elif isinstance(scorer, Judge):
+        return Rated((*before, _mean_logprob(sample)), "logprob")
+    if isinstance(scorer, Judge):
         try:
-            value = yield from scorer.rate(task)
+            return Rated((*before, (yield from scorer.rate(task))), scorer._scale)
         except BudgetExceeded:
-            return None
-    elif isinstance(scorer, str | Enum):
+            return Rated()
+    if isinstance(scorer, str | Enum):
         value = yield task.model_copy(update={"worker_tag": scorer})
     else:
         value = yield CallTask(fn=scorer, args=(task,), data=task.data)
     number = value.score if isinstance(value, Reward) else value
     if not hasattr(number, "__float__") or math.isnan(number):
         raise ConfigError(f"A scorer must return a number, not {reprlib.repr(value)}.")
-    return value if isinstance(value, Reward) else Reward(score=float(number))
+    reward = value if isinstance(value, Reward) else as_reward(number)
+    steps = None if earlier is None else reward.step_scores
+    return Rated(tuple(steps or (*before, reward.score)), reward.scale)
 
 
 def with_score(sample: ScaffoldingOutput, score: float | None) -> ScaffoldingOutput:
@@ -93,14 +102,19 @@ def with_score(sample: ScaffoldingOutput, score: float | None) -> ScaffoldingOut
 
 def scored(
     scorer: Scorer, prompt: Any, sample: ScaffoldingOutput, kwargs: Mapping[str, Any]
-) -> Steps[ScaffoldingOutput]:
-    result = yield from reward(scorer, reward_task(prompt, sample.text, kwargs), sample)
-    return with_score(sample, None if result is None else result.score)
+) -> Steps[tuple[ScaffoldingOutput, Rated]]:
+    rated = yield from rate(scorer, reward_task(prompt, sample.text, kwargs), sample, earlier=None)
+    return with_score(sample, rated.scores[0] if rated.scores else None), rated
 
 
 def rank(sample: ScaffoldingOutput) -> float:
     """The score, for sorting. A sample that has none comes last."""
     return -math.inf if sample.score is None else sample.score
+
+
+def best_of(samples: Sequence[ScaffoldingOutput]) -> ScaffoldingOutput:
+    """The whole sample with the best score, or else a cut one. A tie goes to the first."""
+    return max(samples, key=lambda sample: (standing(sample), rank(sample)))
 
 
 def _mean_logprob(sample: ScaffoldingOutput) -> float:

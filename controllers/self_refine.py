@@ -14,19 +14,23 @@ from scaffold import (
     Steps,
     run,
 )
+from scaffold.controllers.answers.extract import is_cut
 from scaffold.controllers.method import (
     Count,
     Inner,
     Method,
     Outcome,
-    as_output,
     conclude,
+    is_whole,
+    output_of,
     sampling_of,
+    standing,
     survivors,
 )
 from scaffold.controllers.sample import Sample
-from scaffold.controllers.scorers import Scorer, rank, reward_task, sampling_for, scored
+from scaffold.controllers.scorers import Scorer, best_of, reward_task, sampling_for, scored
 from scaffold.controllers.templates import as_text, check_template, fill
+from scaffold.core.scales import Rated, scales_of, value
 
 T = TypeVar("T")
 
@@ -46,6 +50,9 @@ Feedback on your response:
 
 Write the whole response again, with this feedback applied."""
 
+_GOOD_ENOUGH = 0.9 - 1e-9  # 9 of 10 must pass, however the division rounds.
+_CUT = "It was cut off before its end. Keep it shorter."
+
 _APPROVAL = re.compile(r"\bno issues(?: found)?\W{0,9}\Z", re.IGNORECASE)
 
 
@@ -53,13 +60,15 @@ _APPROVAL = re.compile(r"\bno issues(?: found)?\W{0,9}\Z", re.IGNORECASE)
 class SelfRefine(Method):
     """Revises a draft until it passes, at most `max_rounds` times. Each revision sees all before.
 
-    With a `scorer`, a draft passes at `good_enough` and the best one is returned. Without, it
-    passes when the critique finds nothing, and the last one is returned.
+    With a `scorer`, a draft passes at `good_enough` and the best draft is returned. Without a
+    scorer, a draft passes when the critique finds no fault, and the last draft is returned.
+    A draft that was cut never passes, and any whole draft beats it.
 
     Args:
         critique: Asks the model for feedback, or is a function of the `RewardTask` that returns
             feedback, or None if there is nothing to fix. A function runs on a thread.
         revise: Hands the `{feedback}` to the model.
+        good_enough: In the scorer's own units. By default it is 90% of the scorer's scale.
     """
 
     inner: Inner = field(default_factory=Sample)
@@ -69,7 +78,7 @@ class SelfRefine(Method):
     critique_tokens: Count = 512
     revise: str = _REVISE
     scorer: Scorer | None = None
-    good_enough: float = 1.0
+    good_enough: float | None = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -80,17 +89,20 @@ class SelfRefine(Method):
     def generate(self, prompt: Any, **kwargs: Any) -> Steps[ScaffoldingOutput]:
         history = prompt
         outcomes: list[Outcome] = []
+        ratings: list[Rated] = []
         for revisions in range(self.max_rounds + 1):
-            draft = yield from _attempt(self._draft(prompt, history, kwargs))
+            draft = yield from _attempt(self._draft(prompt, history, kwargs, ratings))
             outcomes.append(draft)
-            if isinstance(draft, Exception) or rank(draft) >= self.good_enough:
+            if isinstance(draft, Exception) or revisions == self.max_rounds:
                 break
-            if revisions == self.max_rounds:
+            if self._passes(draft, ratings):
                 break
             feedback = yield from self._feedback(prompt, draft.text, kwargs)
             if isinstance(feedback, Exception):
                 outcomes.append(feedback)
                 break
+            if feedback is None and not is_whole(draft):
+                feedback = _CUT
             if feedback is None and self.scorer is None:
                 break
             request = fill(self.revise, feedback=feedback or "It did not pass a check.")
@@ -102,16 +114,28 @@ class SelfRefine(Method):
 
         drafts = survivors(outcomes)
         if self.scorer is not None:
-            return conclude(max(drafts, key=rank), outcomes)
-        whole = [draft for draft in drafts if not draft.budget_exceeded]
-        return conclude((whole or drafts)[-1], outcomes)
+            return conclude(best_of(drafts), outcomes)
+        last = max(reversed(drafts), key=lambda draft: (standing(draft), not draft.budget_exceeded))
+        return conclude(last, outcomes)
 
-    def _draft(self, prompt: Any, history: Any, kwargs: dict[str, Any]) -> Steps[ScaffoldingOutput]:
-        reply = yield from self.inner(history, **sampling_for(self.scorer, self.inner, kwargs))
-        draft = as_output(reply, kwargs.get("json_schema"))
+    def _draft(
+        self, prompt: Any, history: Any, kwargs: dict[str, Any], ratings: list[Rated]
+    ) -> Steps[ScaffoldingOutput]:
+        steps = self.inner(history, **sampling_for(self.scorer, self.inner, kwargs))
+        draft = yield from output_of(steps, kwargs.get("json_schema"))
         if self.scorer is None:
             return draft.model_copy(update={"score": None})  # An inner method's is not our check.
-        return (yield from scored(self.scorer, prompt, draft, kwargs))
+        draft, rated = yield from scored(self.scorer, prompt, draft, kwargs)
+        ratings.append(rated)
+        return draft
+
+    def _passes(self, draft: ScaffoldingOutput, ratings: list[Rated]) -> bool:
+        if draft.score is None or not is_whole(draft):
+            return False
+        if self.good_enough is not None:
+            return draft.score >= self.good_enough
+        scales = scales_of(ratings, "SelfRefine", "Or give SelfRefine a good_enough score.")
+        return value(draft.score, scales[-1]) >= _GOOD_ENOUGH
 
     def _feedback(
         self, prompt: Any, response: str, kwargs: dict[str, Any]
@@ -134,7 +158,8 @@ class SelfRefine(Method):
         reply = yield from _attempt(run(ask))
         if isinstance(reply, Exception):
             return reply
-        return None if _APPROVAL.search(reply.text) else reply.text or reply.reasoning or ""
+        approves = not is_cut(reply) and _APPROVAL.search(reply.text)
+        return None if approves else reply.text or reply.reasoning or ""
 
 
 def _attempt(steps: Steps[T]) -> Steps[T | Exception]:

@@ -6,7 +6,8 @@ from typing import Any
 
 from scaffold import CallTask, ScaffoldingOutput, Steps
 from scaffold.controllers.answers import extract_answer, same_answer
-from scaffold.controllers.method import Outcome, as_output, conclude, survivors
+from scaffold.controllers.answers.extract import last_statement
+from scaffold.controllers.method import Outcome, conclude, is_whole, output_of, survivors
 
 Extract = Callable[[str], Any]
 Same = Callable[[Any, Any], bool]
@@ -29,10 +30,10 @@ class Tally:
 
     def read(self, branch: Steps[Any]) -> Steps[ScaffoldingOutput]:
         """Run a branch and find its answer. With the default `extract`, its own answer stays."""
-        output = as_output((yield from branch), self._kwargs.get("json_schema"))
+        output = yield from output_of(branch, self._kwargs.get("json_schema"))
         if self._extract is extract_answer:
             return output
-        return output.model_copy(update={"answer": self._extract(output.text)})
+        return output.model_copy(update={"answer": self._own_answer(output)})
 
     def add(self, outcome: Outcome, weight: float = 1.0) -> Steps[None]:
         """Count a sample. One that failed or has no answer abstains."""
@@ -45,8 +46,12 @@ class Tally:
         self.groups[index].weight += weight
 
     def leader(self) -> Group | None:
-        """The heaviest group. A tie goes to the one seen first."""
-        return max(self.groups, key=lambda group: group.weight, default=None)
+        """The heaviest group. A tie goes to one with a whole sample, then to the first seen."""
+        return max(
+            self.groups,
+            key=lambda group: (group.weight, any(map(is_whole, group.members))),
+            default=None,
+        )
 
     def top_two(self) -> tuple[int, int]:
         """The sizes of the two largest groups."""
@@ -56,13 +61,24 @@ class Tally:
     def share(self) -> float | None:
         """The leader's part of the whole weight, if there is such a thing."""
         weights = [group.weight for group in self.groups]
-        return max(weights) / sum(weights) if any(weights) and min(weights) >= 0 else None
+        return max(weights) / sum(weights) if any(weights) else None
 
     def conclude(self, outcomes: Sequence[Outcome]) -> ScaffoldingOutput:
-        """The leader's first member, or the first sample if all abstained."""
+        """The leader's first whole member, or the first whole sample if all abstained."""
         leader = self.leader()
-        winner = leader.members[0] if leader else survivors(outcomes)[0]
+        winner = max(leader.members if leader else survivors(outcomes), key=is_whole)
         return conclude(winner, outcomes, confidence=self.share())
+
+    def _own_answer(self, output: ScaffoldingOutput) -> Any:
+        """The user's `extract` cannot know of a cut, so it sees nothing past a stated answer."""
+        if is_whole(output):
+            return self._extract(output.text)
+        if output.answer is None:
+            return None
+        if not isinstance(output.answer, str) or output.text.lstrip().startswith('"'):
+            return self._extract(output.text)  # JSON that was closed before the cut.
+        statement = last_statement(output.text)
+        return self._extract(statement.text) if statement else None
 
     def _place(self, answer: Any) -> Steps[int]:
         known = [group.members[0].answer for group in self.groups]

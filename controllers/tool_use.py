@@ -21,7 +21,7 @@ from scaffold import (
     run,
     run_parallel,
 )
-from scaffold.controllers.method import Count, Inner, Method, as_output
+from scaffold.controllers.method import Count, Inner, Method, output_of
 from scaffold.controllers.sample import Sample
 from scaffold.core.errors import check_seconds, describe
 from scaffold.core.tasks import Tag
@@ -70,12 +70,13 @@ class ToolUse(Method):
             is_last = len(turns) + 1 == self.max_turns
             offer = {} if is_last else {"tools": [*box.schemas.values()]}
             try:
-                reply = yield from self.inner(list(chat), **offer, **kwargs)
+                steps = self.inner(list(chat), **offer, **kwargs)
+                turn = yield from output_of(steps, kwargs.get("json_schema"))
             except BudgetExceeded:
                 if not turns:
                     raise
                 return _conclude(turns, cut_short=1, budget_exceeded=True)
-            turns.append(as_output(reply, kwargs.get("json_schema")))
+            turns.append(turn)
             if is_last:
                 return _conclude(turns, cut_short=1)
             calls = [
@@ -98,8 +99,11 @@ def _calls_of(turn: ScaffoldingOutput) -> list[ToolCall]:
 
 
 def _conclude(turns: list[ScaffoldingOutput], **fields: Any) -> ScaffoldingOutput:
-    answer = None if _calls_of(turns[-1]) else turns[-1].answer
-    return turns[-1].model_copy(update={"answer": answer, "candidates": turns, **fields})
+    last = turns[-1]
+    if last.generation is not None and last.generation.tool_calls:  # A limit ended the chat.
+        cut = last.generation.model_copy(update={"finish_reason": "length"})
+        fields |= {"answer": None, "generation": cut}
+    return last.model_copy(update={"candidates": turns, **fields})
 
 
 class _Toolbox:

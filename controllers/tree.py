@@ -1,23 +1,35 @@
 """What the searches share: extend partial answers by a step, and score them."""
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, Literal, TypeVar
 
 from scaffold import ConfigError, Generation, ScaffoldingOutput, Steps, Token, run_parallel
-from scaffold.controllers.method import Count, Inner, Method, Text, as_output, conclude, is_starved
+from scaffold.controllers.method import (
+    Count,
+    Inner,
+    Method,
+    Text,
+    as_output,
+    conclude,
+    is_starved,
+    is_whole,
+    raise_unknown_scale,
+)
 from scaffold.controllers.sample import Sample
-from scaffold.controllers.scorers import Scorer, rank, reward, reward_task, sampling_for, with_score
+from scaffold.controllers.scorers import (
+    Scorer,
+    best_of,
+    rate,
+    reward_task,
+    sampling_for,
+    with_score,
+)
 from scaffold.controllers.writer import BLANK, Writer, join
+from scaffold.core.scales import Known, Rated, scales_of, value
 
 T = TypeVar("T")
-
-_AGGREGATES: dict[str, Callable[[Sequence[float]], float]] = {
-    "last": lambda rewards: rewards[-1],
-    "min": min,
-    "product": math.prod,
-}
 
 
 @dataclass(frozen=True)
@@ -27,7 +39,8 @@ class Search(Method):
     Args:
         inner: Writes a step. It is called with `prefix`, `max_tokens` and `stop_when`.
         scorer: As in `BestOfN`. It sees the answer so far, and its `steps`.
-        aggregate: How the rewards of an answer's steps make its score.
+        aggregate: How the rewards of an answer's steps make its score. A product is of their
+            values from 0 to 1.
         separator: The text that ends a step.
         max_steps: The last step runs to the end of the answer.
     """
@@ -45,7 +58,7 @@ class Node:
     """An answer so far. It is `done` when it has ended or has no tokens left."""
 
     output: ScaffoldingOutput
-    rewards: tuple[float, ...] = ()
+    rated: Rated = field(default_factory=Rated)
     depth: int = 0
     done: bool = False
 
@@ -54,19 +67,12 @@ class Node:
         return self.output.generation or BLANK
 
     @property
-    def score(self) -> float:
-        return rank(self.output)
+    def is_dead_end(self) -> bool:
+        """Whether it ran into a token limit, and so can never become a whole answer."""
+        return self.done and not is_whole(self.output)
 
 
 ROOT = Node(as_output(BLANK))
-
-
-def best(nodes: Iterable[Node], count: int) -> list[Node]:
-    """The top nodes with distinct texts. A tie goes to the earlier one."""
-    distinct: dict[str, Node] = {}
-    for node in sorted(nodes, key=lambda node: -node.score):
-        distinct.setdefault(node.draft.raw_text, node)
-    return list(distinct.values())[:count]
 
 
 class Tree:
@@ -97,14 +103,42 @@ class Tree:
         passed: list[Node] = []
         while not node.done and (children := (yield from self.extend([node] * width))):
             passed += [each for each in level if each.done]
-            node = best(children, 1)[0]
+            node = self.best(children, 1)[0]
             level = [child for child in children if child.done or child is node]
-        is_whole = any(each.done and not each.output.cut_short for each in level)
-        return level if is_whole else passed + level
+        has_whole = any(each.done and not each.is_dead_end for each in level)
+        return level if has_whole else passed + level
+
+    def scores(self, nodes: Sequence[Node]) -> list[float]:
+        """Each node's score, from those of its steps. One that was left unjudged comes last."""
+        if self._search.aggregate != "product":
+            return [self._pick(node) for node in nodes]
+        return [score for score, _ in self.scaled(nodes)]
+
+    def scaled(self, nodes: Sequence[Node]) -> list[tuple[float, Known]]:
+        """Each node's score with its scale, for a search that does more than rank them."""
+        name, is_product = type(self._search).__name__, self._search.aggregate == "product"
+        fix = "For bare logits, pass logits=True." if hasattr(self._search, "logits") else ""
+        scales = scales_of((node.rated for node in nodes), name, fix)
+        return [
+            (math.prod(value(score, scale) for score in node.rated.scores), "probability")
+            if is_product and node.rated.scores
+            else (self._pick(node), scale)
+            for node, scale in zip(nodes, scales, strict=True)
+        ]
+
+    def best(self, nodes: Iterable[Node], count: int) -> list[Node]:
+        """The top nodes with distinct texts, and dead ends last. A tie goes to the earlier one."""
+        nodes = list(nodes)
+        ranked = zip(nodes, self.scores(nodes), strict=True)
+        distinct: dict[str, Node] = {}
+        for node, _ in sorted(ranked, key=lambda pair: (pair[0].is_dead_end, -pair[1])):
+            distinct.setdefault(node.draft.raw_text, node)
+        return list(distinct.values())[:count]
 
     def gather(self, branches: Iterable[Steps[T]]) -> Steps[list[T]]:
         """The results of the branches that succeed."""
         outcomes = yield from run_parallel(branches, return_exceptions=True)
+        raise_unknown_scale(outcomes)
         self.errors += [each for each in outcomes if isinstance(each, BaseException)]
         self.starved |= is_starved(outcomes)
         return [each for each in outcomes if not isinstance(each, BaseException)]
@@ -114,32 +148,36 @@ class Tree:
         search, draft = self._search, join(parent.draft, piece)
         if not done and self.writer.room(draft) == 0:
             draft, done = draft.model_copy(update={"finish_reason": "length"}), True
+        elif not done and draft.finish_reason == "stop":  # The answer goes on after this step.
+            draft = draft.model_copy(update={"finish_reason": "stop_when"})
         steps = [step.strip() for step in draft.raw_text.split(search.separator) if step.strip()]
         response = draft.raw_text.rstrip() if done else draft.raw_text
         task = reward_task(self._prompt, response, self._kwargs, steps=steps)
         output = as_output(draft)
-        result = yield from reward(search.scorer, task, output)
-        self.starved |= result is None or draft.budget_exceeded
-        if result is None:
-            return Node(with_score(output, None), depth=parent.depth + 1, done=done)
-        # An answer may end with no further step. Then the last step has been scored again.
-        earlier = parent.rewards if piece.raw_text.strip() else parent.rewards[:-1]
-        rewards = tuple(result.step_scores or (*earlier, result.score))
-        score = _AGGREGATES[search.aggregate](rewards)
-        return Node(with_score(output, score), rewards, parent.depth + 1, done)
+        # An answer may end with no further step. Then the last step is scored again.
+        earlier = parent.rated.scores if piece.raw_text.strip() else parent.rated.scores[:-1]
+        rated = yield from rate(search.scorer, task, output, earlier=earlier)
+        if rated.scale is None and getattr(search, "logits", False):
+            rated = Rated(rated.scores, "logit")
+        self.starved |= not rated.scores or draft.budget_exceeded
+        return Node(output, rated, parent.depth + 1, done)
 
     def conclude(self, nodes: Iterable[Node]) -> ScaffoldingOutput:
         """The best whole answer among the nodes, or else the best part of one."""
-        outputs = [
-            node.output if node.done else node.output.model_copy(update={"cut_short": 1})
-            for node in nodes
-            if node is not ROOT
-        ]
-        if not outputs:
+        nodes = [node for node in nodes if node is not ROOT]
+        if not nodes:
             raise self.errors[0]
-        winner = max(outputs, key=lambda output: (not output.cut_short, rank(output)))
+        outputs = []
+        for node, score in zip(nodes, self.scores(nodes), strict=True):
+            output = with_score(node.output, score if node.rated.scores else None)
+            outputs.append(output if node.done else output.model_copy(update={"cut_short": 1}))
+        winner = best_of(outputs)
         starved = {"budget_exceeded": True} if self.starved else {}
         return conclude(winner, [*outputs, *self.errors], **starved)
+
+    def _pick(self, node: Node) -> float:
+        scores = node.rated.scores or (-math.inf,)
+        return min(scores) if self._search.aggregate == "min" else scores[-1]
 
     def _step(self, node: Node, to_end: bool) -> Steps[Node]:
         if to_end or node.depth + 1 >= self._search.max_steps:

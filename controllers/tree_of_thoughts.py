@@ -4,12 +4,13 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
-from scaffold import ConfigError, Generation, ScaffoldingOutput, Steps
+from scaffold import ConfigError, Generation, RewardTask, ScaffoldingOutput, Steps
+from scaffold.controllers.answers.extract import is_cut
 from scaffold.controllers.judge import Judge
-from scaffold.controllers.method import Count, Text, as_output
+from scaffold.controllers.method import Count, Text, as_output, is_whole, output_of
 from scaffold.controllers.scorers import Scorer, SelfConfidence
 from scaffold.controllers.templates import as_text, check_template, fill
-from scaffold.controllers.tree import ROOT, Node, Search, Tree, best
+from scaffold.controllers.tree import ROOT, Node, Search, Tree
 
 _PROPOSE = """\
 Problem:
@@ -30,6 +31,7 @@ Does this work lead to the right answer? Think briefly, and end with one word: \
 sure, likely or impossible."""
 
 _VALUES = {"sure": 20.0, "likely": 1.0, "impossible": 0.001}
+_VERDICT_LINE = re.compile(r"^\W{0,4}(?:sure|likely|impossible)[.*]{0,3}\n", re.I | re.M)
 _BULLET = re.compile(r"^(?:[-*•]|\d{1,2}[.)]) +")
 
 
@@ -38,7 +40,14 @@ def _read_value(reply: str) -> float:
     return _VALUES[words[-1]] if words else 0.0
 
 
-_EVALUATOR = Judge(_VALUE, parse=_read_value, n=3, max_tokens=128)
+class _Evaluator(Judge):
+    def _read(self, reply: Generation, task: RewardTask) -> float:
+        """In a reply that was cut, a "likely" in mid-thought is no verdict."""
+        cut = is_cut(reply)
+        return _read_value("".join(_VERDICT_LINE.findall(reply.text)) if cut else reply.text)
+
+
+_EVALUATOR = _Evaluator(_VALUE, scale=(0, _VALUES["sure"]), n=3, max_tokens=128)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -89,22 +98,22 @@ class TreeOfThoughts(Search):
             )
             if not children:
                 break
-            states = best(children, self.b)
+            states = tree.best(children, self.b)
         answers = yield from tree.extend(states * self.samples, to_end=True)
         if tree.starved and replies and not answers and states == [ROOT]:
             # The tokens went on a list that holds no thought. The answer is empty, as a sample's
             # is when they end before its first word.
-            return tree.conclude([Node(ROOT.output)])
+            return tree.conclude([Node(as_output(Generation(text="", finish_reason="length")))])
         return tree.conclude(answers or states)
 
     def _ask(
         self, prompt: Any, state: Node, kwargs: dict[str, Any]
     ) -> Steps[tuple[Node, ScaffoldingOutput]]:
         question = fill(self.propose, prompt=as_text(prompt), steps=state.draft.raw_text)
-        return state, as_output((yield from self.inner(question, **kwargs)))
+        return state, (yield from output_of(self.inner(question, **kwargs)))
 
 
 def _thoughts(reply: ScaffoldingOutput) -> list[str]:
     """The lines of a list. If it was cut, its last line counts only when there is no other."""
     lines = [_BULLET.sub("", line.strip()) for line in reply.text.splitlines() if line.strip()]
-    return lines[:-1] if reply.cut_short and len(lines) > 1 else lines
+    return lines[:-1] if not is_whole(reply) and len(lines) > 1 else lines

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from scaffold import ConfigError, Generation, Steps
-from scaffold.controllers.method import Inner, as_output, sampling_of
+from scaffold.controllers.method import Inner, output_of, sampling_of
 from scaffold.core.text import THOUGHT_MARKS, split_thoughts
 
 BLANK = Generation(text="")
@@ -36,7 +36,7 @@ class Writer:
         """What the model writes after the draft."""
         fields = {"prefix": self.prefix(draft) or None, "max_tokens": self.room(draft), **fields}
         fields = {name: value for name, value in fields.items() if value is not None}
-        output = as_output((yield from self._inner(self._prompt, **{**self._kwargs, **fields})))
+        output = yield from output_of(self._inner(self._prompt, **{**self._kwargs, **fields}))
         return output.generation or Generation(text=output.text)
 
 

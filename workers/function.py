@@ -13,7 +13,7 @@ from types import CodeType
 from typing import Any
 
 from scaffold.core.errors import ConfigError, WorkerError, check_count
-from scaffold.core.results import Generation, Reward
+from scaffold.core.results import Generation, as_reward
 from scaffold.core.tasks import GenerationTask, RewardTask
 from scaffold.core.threads import DEFAULT_THREADS, Threads, is_async
 from scaffold.core.worker import Worker
@@ -140,7 +140,7 @@ def _as_result(task: object, value: Any) -> Any:
     if isinstance(value, str):
         return Generation(text=value) if isinstance(task, GenerationTask) else value
     if isinstance(task, RewardTask) and hasattr(value, "__float__"):  # NumPy and torch too.
-        return Reward(score=float(value))
+        return as_reward(value)
     return value
 
 

@@ -9,9 +9,10 @@ import torch
 import transformers
 
 from scaffold.core.errors import ConfigError, WorkerError, check_count
-from scaffold.core.results import Reward, Usage
+from scaffold.core.results import Reward, Scale, Usage
 from scaffold.workers.devices import is_out_of_memory
 from scaffold.workers.function import FunctionWorker
+from scaffold.workers.labels import is_placeholder, leaning
 from scaffold.workers.pretrained import load
 from scaffold.workers.reward_input import Encoder, Text, check_format
 
@@ -25,7 +26,8 @@ class LocalRewardWorker(FunctionWorker):
     A step model gives a probability for each step, and the last of them as the score.
 
     Args:
-        label: The name or index of the good class. Of two, it is the second by default.
+        label: The name or index of the good class. Of two, the default is the one whose name
+            shows it to be good, or else LABEL_1.
         step_separator: Makes this a step model. It follows each step, whose score is read there.
         verdict_tokens: The good and the bad token, if the step model is a language model.
         template: The model's input, with `{prompt}` and `{response}`. By default that is the
@@ -76,6 +78,7 @@ class LocalRewardWorker(FunctionWorker):
         self._encoder = Encoder(loaded.tokenizer, step_separator, template, longest, truncate)
         self._columns = [self._encoder.token_id(token) for token in verdict_tokens or ()]
         self._label = 0 if verdict_tokens else _label_index(loaded.model.config, label)
+        self._reward_scale = _expected_scale(loaded.model, step_separator)
         reading = (self._label, self._columns, step_separator, template, longest, truncate)
         self._fingerprint = f"{loaded.fingerprint()}-{reading!a}"
 
@@ -140,9 +143,9 @@ class LocalRewardWorker(FunctionWorker):
             scores = logits.softmax(-1)[:, self._label].tolist()
         else:
             scores = (logits.sigmoid() if self._separator else logits)[:, 0].tolist()
-        return Reward(
-            score=scores[-1], step_scores=scores if self._separator else None, usage=usage
-        )
+        steps = scores if self._separator else None
+        scale: Scale = "logit" if logits.shape[1] == 1 and not self._separator else "probability"
+        return Reward(score=scores[-1], step_scores=steps, usage=usage, scale=scale)
 
 
 @dataclass(frozen=True)
@@ -174,14 +177,31 @@ class _TrainedHead:
         return model
 
 
+def _expected_scale(model: Any, step_separator: str | None) -> Scale | None:
+    """The scale of the model's rewards, for a journal that stored them without one."""
+    if step_separator:
+        return "probability"
+    if not type(model).__module__.startswith("transformers."):
+        return None  # A custom head may have fewer outputs than its config has labels.
+    return "logit" if len(model.config.id2label) == 1 else "probability"
+
+
 def _label_index(config: Any, label: str | int | None) -> int:
     names: dict[int, str] = config.id2label
     if label is None and len(names) <= 2:
-        return len(names) - 1
+        if len(names) == 1 or all(map(is_placeholder, names.values())):
+            return len(names) - 1
+        if lean := leaning(names[1]) - leaning(names[0]):
+            return int(lean > 0)
     for index, name in names.items():
         if label in (index, name):
             return index
     known = ", ".join(map(repr, names.values()))
+    if label is None:
+        raise ConfigError(
+            f"The names of this model's labels do not show the good one. Pass label=, one of "
+            f"{known}. On the command line that is --reward-option label=NAME."
+        )
     raise ConfigError(f"label must name the good class, one of {known}; not {label!r}.")
 
 

@@ -6,8 +6,10 @@ whole text cannot fail after a long run that they would then enter again; all ot
 
 import re
 from collections import deque
+from typing import NamedTuple
 
 from scaffold.controllers.answers.notation import CURRENCY, DIGITS, SCALES, read_number, tidy
+from scaffold.core.results import Generation
 
 _WINDOW = 400
 _TRIES = 16  # how many of the last marks of one kind are looked at
@@ -61,6 +63,9 @@ _NAME = re.compile(r"([^\W\d_]{2,}|[A-Z][a-z]+(?: [A-Z][a-z]+){1,3})[.!]?")
 _RESULT = re.compile(rf"= ?\\?[{CURRENCY}]?(-?(?:{DIGITS}))")
 _QUALIFIER = re.compile(r"\b(?:after|during|every|for|in|over|per|within)(?: the| all)? $")
 _SENTENCE_END = re.compile(r"[.!?]\s|\n")
+# Where a statement has surely ended. A last `12.` may be the start of `12.5`.
+_SURE_END = re.compile(rf"(?!(?<=\d)\.\Z)(?:{_CLAUSE_END.pattern})|(?<=\([A-J])\)")
+_MATH_START = re.compile(r"\$\$|\\[(\[]")
 
 # A dash after an operand subtracts, and digits after a letter, `^` or `_` are part of something.
 _NUMBER = re.compile(
@@ -72,19 +77,86 @@ _NUMBER = re.compile(
 )
 
 
-def extract_answer(text: str) -> str | None:
+def extract_answer(text: str | Generation) -> str | None:
     """The final answer in `text`, or `None`. Never raises, and takes linear time.
 
     Thoughts are skipped. Then the first of these that is present counts: the last `\\boxed{}`,
     `<answer>` tags, `#### 18`, "the answer is", a choice letter, a reply that is only a yes, a
     name or a formula, the last number.
+
+    A `Generation` that was cut has an answer only if it stated one, and finished the statement.
     """
+    if isinstance(text, Generation):
+        if is_cut(text):
+            statement = last_statement(text.text)
+            return statement.answer if statement else None
+        text = text.text
     text = _without_thoughts(text)
     if answer := _boxed(text):
         return answer
-    text = _EMPHASIS.sub("", text).replace("\r", "").replace("{,}", ",")
+    text = _plain(text)
     readers = (_tagged, _hashed, _stated, _choice, _terse, _last_number)
     return next(filter(None, (read(text) for read in readers)), None)
+
+
+def is_cut(generation: Generation) -> bool:
+    """Whether a token limit or a `stop_when` ended it, and not the model or a stop string."""
+    return generation.finish_reason in ("length", "stop_when")
+
+
+class Statement(NamedTuple):
+    """An answer, and the text up to the end of the words that state it."""
+
+    answer: str
+    text: str
+
+
+def last_statement(text: str) -> Statement | None:
+    """The answer that a text stated in full before it was cut."""
+    text = _without_thoughts(text)
+    for box in _last(_BOX, text):
+        content = _group(text, box.end())
+        is_braced = text.startswith("{", box.end())
+        end = box.end() + len(content) + 2 * is_braced
+        if content.strip(" \n.?") and (is_braced or text[end : end + 2].strip(".,")):
+            return Statement(content.strip(), text[:end])
+    text = _plain(text)
+    if answer := _tagged(text):
+        return Statement(answer, "".join(text.rpartition("</answer>")[:2]))
+    if (statement := _in_words(text)) is None:
+        return None
+    # In "The answer is 5. No, the answer is 12", the cut came while the 5 was being taken back.
+    begun = _stated(text[len(statement.text) :]) or ""
+    return None if _NUMBER.search(begun) and not statement.answer.startswith(begun) else statement
+
+
+def _in_words(text: str) -> Statement | None:
+    for mark in _last(_HASHES, text):
+        if mark.end() < len(text) and (answer := _hashed(mark[0])):
+            return Statement(answer, text[: mark.end()])
+    for cue in _last(_CUE, text):
+        filler = _FILLER.match(text, cue.end())
+        start = filler.end() if filler else cue.end()
+        math = _MATH.match(text, start, start + _WINDOW)
+        end = _SURE_END.search(text, math.end() if math else start)
+        if end is None or (not math and _MATH_START.match(text, start)):
+            continue
+        # After a bare "Answer:" the working may have gone on, as a further number would show.
+        after = text[start : end.end()] if cue["firm"] else f"{text[start : end.end()]}\n0"
+        if answer := _opening(after[:_WINDOW], sure=cue["firm"] is not None):
+            return Statement(answer, text[: end.end()].rstrip())
+    for choice in _last(_CHOICE, text, 1):
+        if end := _SURE_END.search(text, choice.end() - 1):
+            return Statement(_letter(choice), text[: end.end()].rstrip())
+    # A lettered line further down may be the first of a list of options.
+    lines = _last(_OPTION_LINE, text := text.lstrip(), 2)
+    if len(lines) == 1 and lines[0].start() == 0 and len(text) > 1:
+        return Statement(_letter(lines[0]), text.partition("\n")[0])
+    return None
+
+
+def _plain(text: str) -> str:
+    return _EMPHASIS.sub("", text).replace("\r", "").replace("{,}", ",")
 
 
 def _without_thoughts(text: str) -> str:

@@ -111,12 +111,12 @@ def _as_json(result: ScaffoldingResult, seconds: float) -> dict[str, object]:
     generation = getattr(output, "generation", output)
     return {
         "text": result.text,
-        "answer": answer_of(output),
+        "answer": answer_of(output, result.trace),
         "reasoning": getattr(generation, "reasoning", None),
         "score": getattr(output, "score", None),
         "confidence": getattr(output, "confidence", None),
         "candidates": [
-            {"text": each.text, "answer": answer_of(each), "score": each.score}
+            {"text": each.text, "answer": answer_of(each, result.trace), "score": each.score}
             for each in candidates
         ],
         "usage": result.usage.model_dump(),

@@ -1,11 +1,30 @@
 """What workers and the built-in controllers return."""
 
 from collections.abc import Iterable
-from typing import Any, Literal
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, FiniteFloat, model_validator
 
 FinishReason = Literal["stop", "length", "stop_when", "tool_calls"]
+
+
+def _check_range(ends: tuple[float, float]) -> tuple[float, float]:
+    if ends[0] >= ends[1]:
+        raise ValueError("a scale is (lowest, highest), such as (0, 10)")
+    return ends
+
+
+Scale = (
+    Literal["probability", "logit"]
+    | Annotated[tuple[FiniteFloat, FiniteFloat], AfterValidator(_check_range)]
+)
+
+
+def is_outside(score: float, scale: Scale | None) -> bool:
+    if scale is None or scale == "logit":
+        return False
+    low, high = (0, 1) if scale == "probability" else scale
+    return score < low or score > high
 
 
 class Frozen(BaseModel):
@@ -82,11 +101,27 @@ class Generation(Frozen):
 
 
 class Reward(Frozen):
-    """The result of a `RewardTask`. Higher is better."""
+    """The result of a `RewardTask`. Higher is better.
+
+    `scale` says what the scores are: "probability", "logit", or ratings from (lowest, highest).
+    """
 
     score: float
     step_scores: list[float] | None = None
     usage: Usage = NO_USAGE
+    scale: Scale | None = None
+
+    @model_validator(mode="after")
+    def _check_scores(self) -> Self:
+        for score in (self.score, *(self.step_scores or ())):
+            if is_outside(score, self.scale):
+                raise ValueError(f"the score {score:g} is outside its scale, {self.scale}")
+        return self
+
+
+def as_reward(number: Any) -> Reward:
+    """A bare number states no scale, but a bool is a probability."""
+    return Reward(score=float(number), scale="probability" if isinstance(number, bool) else None)
 
 
 class Score(Frozen):

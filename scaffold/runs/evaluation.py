@@ -87,7 +87,7 @@ class Grader:
         expected = self.key.expected(row)
 
         def is_right(output: Any) -> bool:
-            answer = answer_of(output)
+            answer = answer_of(output, result.trace)
             return answer is not None and same_answer(str(answer), expected)
 
         output = result.output if result.error is None else None

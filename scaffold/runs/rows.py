@@ -3,10 +3,12 @@
 from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
-from scaffold.controllers import extract_answer
+from scaffold.controllers.method import as_output
 from scaffold.core.errors import describe
 from scaffold.core.handle import ScaffoldingResult
 from scaffold.core.plain import plain
+from scaffold.core.results import Generation
+from scaffold.core.trace import Trace
 
 RESULT_COLUMNS = ("text", "answer", "usage", "error")
 
@@ -15,20 +17,27 @@ def result_columns(result: ScaffoldingResult) -> dict[str, Any]:
     failed = result.error is not None
     return {
         "text": None if failed else result.text,
-        "answer": None if failed else answer_of(result.output),
+        "answer": None if failed else answer_of(result.output, result.trace),
         "usage": result.usage.model_dump(),
         "error": None if result.error is None else describe(result.error),
     }
 
 
-def answer_of(output: Any) -> Any:
-    """The output's own `answer` if it has one, else the one in its text."""
+def answer_of(output: Any, trace: Trace | None) -> Any:
+    """The output's own `answer` if it has one, else the one in its text.
+
+    The request's trace shows whether that text was cut.
+    """
     if isinstance(output, Mapping) and "answer" in output:
         return plain(output["answer"], lenient=True)
     if hasattr(output, "answer"):
         return plain(output.answer, lenient=True)
     text = getattr(output, "text", output)
-    return None if text is None else extract_answer(str(text))
+    if text is None:
+        return None
+    nodes = () if trace is None else trace.walk()
+    seen = [(n.task, n.result) for n in nodes if n.task and isinstance(n.result, Generation)]
+    return as_output(output if isinstance(output, Generation) else str(text), None, seen).answer
 
 
 def free_names(wanted: Iterable[str], taken: Collection[str]) -> dict[str, str]:

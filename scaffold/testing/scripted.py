@@ -18,7 +18,7 @@ from scaffold.core.controller import (
 )
 from scaffold.core.errors import ConfigError
 from scaffold.core.progress import Progress
-from scaffold.core.results import FinishReason, Generation, Reward, Token
+from scaffold.core.results import FinishReason, Generation, Reward, Token, as_reward
 from scaffold.core.tasks import CallTask, GenerationTask, RewardTask, Task, tag_name
 from scaffold.core.text import StopScanner, open_thought
 
@@ -139,7 +139,7 @@ def _as_result(task: Task[Any], value: Any) -> Any:
             return _generate(task, value)
     elif isinstance(task, RewardTask) and not isinstance(value, Reward):
         if isinstance(value, int | float):
-            return Reward(score=float(value))
+            return as_reward(value)
     else:
         return value
     raise _ScriptFault(f"The script answers {_brief(task)} with {reprlib.repr(value)}.")

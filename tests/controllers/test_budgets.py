@@ -11,7 +11,7 @@ from scaffold.testing import run_scripted
 from scaffold.workers import FunctionWorker
 
 # What a model writes over and over, a word a token.
-HABITS = {"steps": [" It", " is", " 7", "\n\n"], "thought": ["<think>", " hm"], "blank": [" "]}
+HABITS = {"steps": [" Answer", ":", " 7", "\n\n"], "thought": ["<think>", " hm"], "blank": [" "]}
 
 
 def search(): ...

@@ -210,7 +210,7 @@ def test_a_failed_step_costs_only_itself(method):
 @each_search
 def test_out_of_tokens_the_best_part_is_the_answer(method):
     def model(task):
-        return BudgetExceeded() if task.prefix else "It is 7\n\n"
+        return BudgetExceeded() if task.prefix else "The answer is 7\n\n"
 
     output = run_scripted(method, "q", {"generation": model, "reward": lambda _: 0.5}).output
     assert (output.answer, output.budget_exceeded, output.failed) == ("7", True, 0)

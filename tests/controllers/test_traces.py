@@ -57,6 +57,11 @@ def test_deepconf_stops_at_consensus():
     assert len(run_scripted(DeepConf(warmup=2), "q", script).tasks) == 20
 
 
+def test_two_traces_against_fourteen_do_not_end_deepconf():
+    warm = [*[trace("2", 2)] * 14, trace("1", 3), trace("1", 3)]
+    assert run_scripted(DeepConf(), "q", [*warm, *[trace("2", 4)] * 240]).output.answer == "2"
+
+
 def test_deepconf_needs_top_log_probabilities():
     with pytest.raises(ConfigError, match="top log-probabilities"):
         run_scripted(DeepConf(n=1), "q", ["plain"])
@@ -155,9 +160,10 @@ def test_a_model_without_thoughts():
     assert run.output.text == "a b c d e f\n\nFinal Answer: 5"
 
 
-def test_out_of_tokens_the_thought_gives_the_answer():
-    output = run_scripted(BudgetForcing(), "q", ["<think>Perhaps 4", BudgetExceeded()]).output
-    assert (output.answer, output.budget_exceeded) == ("4", True)
+@pytest.mark.parametrize(("thought", "answer"), [("The answer is 4", "4"), ("Perhaps 4", None)])
+def test_out_of_tokens_the_thought_gives_the_answer_that_it_stated(thought, answer):
+    output = run_scripted(BudgetForcing(), "q", [f"<think>{thought}", BudgetExceeded()]).output
+    assert (output.answer, output.budget_exceeded) == (answer, True)
 
 
 def test_self_refine_revises_with_its_history_until_the_critique_finds_nothing():

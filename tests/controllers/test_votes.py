@@ -39,7 +39,7 @@ def test_a_call_overrides_the_sample():
     method = MajorityVote(Sample(temperature=0.5, max_tokens=9), n=1)
     run = run_scripted(method, "q", ["It is 4 or so"], max_tokens=3, data="gold")
     assert run.tasks == [GenerationTask(prompt="q", temperature=0.5, max_tokens=3, data="gold")]
-    assert (run.output.text, run.output.answer, run.output.cut_short) == ("It is 4", "4", 1)
+    assert (run.output.text, run.output.answer, run.output.cut_short) == ("It is 4", None, 1)
 
 
 def test_a_sign_is_part_of_the_answer():

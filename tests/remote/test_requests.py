@@ -251,7 +251,8 @@ REWARD = RewardTask(prompt="Why?", response="Because.", worker_tag="generation")
 
 def test_a_reward_from_vllm_is_the_logit(serve):
     server, worker = serve(Status(200, {"data": [{"probs": [-2.5]}]}), owner="vllm")
-    assert run(worker, REWARD).score == -2.5
+    reward = run(worker, REWARD)
+    assert (reward.score, reward.scale) == (-2.5, "logit")
     assert server.paths == ["/classify"]
     assert server.bodies[0]["use_activation"] is False
     assert server.bodies[0]["messages"][-1] == {"role": "assistant", "content": "Because."}
@@ -262,6 +263,20 @@ def test_two_labels_from_sglang_give_the_seconds_probability(serve):
     server, worker = serve(Status(200, {"tokens": [4, 5]}), logits, owner="sglang")
     assert run(worker, REWARD).score == pytest.approx(0.75)
     assert server.bodies[1]["input_ids"] == [4, 5]
+
+
+@pytest.mark.parametrize(
+    ("label", "score"), [("toxic", 0.25), ("non-toxic", 0.75), ("LABEL_1", 0.75), (None, 0.75)]
+)
+def test_the_name_of_vllms_likeliest_label_shows_the_good_one(serve, label, score):
+    reply = Status(200, {"data": [{"label": label, "probs": [0, math.log(3)]}]})
+    assert run(serve(reply, owner="vllm")[1], REWARD).score == pytest.approx(score)
+
+
+def test_a_label_that_is_neither_good_nor_bad_is_refused(serve):
+    reply = Status(200, {"data": [{"label": "cat", "probs": [0, 1]}]})
+    with pytest.raises(ConfigError, match="label 'cat'"):
+        run(serve(reply, owner="vllm")[1], REWARD)
 
 
 def test_a_reward_needs_a_route(serve):

@@ -48,9 +48,11 @@ def test_any_callable(fn, cap):
 def test_plain_values_become_results():
     worker = FunctionWorker(lambda task: task.data)
     workers = {"reward": worker, "tools": worker}
-    for value in (1, True, np.float32(1), Reward(score=1)):
+    for value in (1, np.float32(1), Reward(score=1)):
         task = RewardTask(prompt="q", response="a", data=value)
         assert sent_back(task, workers) == Reward(score=1.0)
+    task = RewardTask(prompt="q", response="a", data=True)
+    assert sent_back(task, workers) == Reward(score=1.0, scale="probability")
     assert sent_back(ToolCallTask(name="f", data="text"), workers) == "text"
 
 

@@ -186,6 +186,43 @@ def test_a_batch_that_runs_out_of_memory_is_halved(error):
     assert "Out of memory" in str(long)
 
 
+@pytest.mark.parametrize("order", [1, -1])
+@pytest.mark.parametrize(
+    "names",
+    [
+        ("non-toxic", "toxic"),
+        ("neutral", "toxic"),
+        ("POSITIVE", "NEGATIVE"),
+        ("safe", "unsafe"),
+        ("correct", "incorrect"),
+        ("NOT_HATE", "hate"),
+    ],
+    ids="/".join,
+)
+def test_the_names_of_two_labels_show_the_good_one(names, order):
+    model = headed(AutoModelForSequenceClassification, id2label=dict(enumerate(names[::order])))
+    default, named = tiny_worker(model), tiny_worker(model, label=names[0])
+    assert score(default, tasks()) == score(named, tasks())
+    assert default.fingerprint == named.fingerprint
+
+
+@pytest.mark.parametrize("names", [("cat", "dog"), ("no", "yes"), ("toxic", "spam")], ids="/".join)
+def test_names_that_do_not_show_it_are_asked_about(names):
+    model = headed(AutoModelForSequenceClassification, id2label=dict(enumerate(names)))
+    with pytest.raises(ConfigError, match="Pass label="):
+        tiny_worker(model)
+
+
+@pytest.mark.parametrize(
+    ("labels", "separator", "scale"),
+    [(1, None, "logit"), (2, None, "probability"), (1, "<|step|>", "probability")],
+)
+def test_a_reward_states_its_scale(labels, separator, scale):
+    head = AutoModelForTokenClassification if separator else AutoModelForSequenceClassification
+    worker = tiny_worker(headed(head, num_labels=labels), step_separator=separator)
+    assert score(worker, tasks())[0].scale == worker._reward_scale == scale
+
+
 def test_labels_and_the_fingerprint():
     model = headed(AutoModelForSequenceClassification, id2label=dict(enumerate("abc")))
     with pytest.raises(ConfigError, match="one of 'a', 'b', 'c'"):

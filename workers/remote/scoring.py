@@ -1,11 +1,12 @@
 """`ScoreTask` and `RewardTask`, on the servers that have a route for them."""
 
-import math
 from typing import Any
 
 from scaffold.core.errors import WorkerError
 from scaffold.core.results import Reward, Score, Usage
+from scaffold.core.scales import UnknownScale, value
 from scaffold.core.tasks import GenerationTask, Message, RewardTask, ScoreTask
+from scaffold.workers.labels import is_placeholder, leaning
 from scaffold.workers.remote.connection import Connection, Json
 from scaffold.workers.remote.errors import Refused
 from scaffold.workers.remote.profiles import Profile
@@ -51,16 +52,19 @@ class Scorer:
         classify = self._connection.beside_api("classify")
         if self._profile.reward == "classify_chat":
             reply = await self._post(classify, messages=chat, use_activation=False)
-            logits = reply["data"][0]["probs"]
+            logits, name = reply["data"][0]["probs"], reply["data"][0].get("label")
         elif self._profile.reward == "classify_ids":
             ids = await self._tokenize(messages=chat, add_generation_prompt=False)
             reply = await self._post(classify, input_ids=ids)
-            logits = reply["embedding"]
+            logits, name = reply["embedding"], None
         else:
             query = "\n\n".join(str(message["content"]) for message in asked)
             reply = await self._post("/rerank", query=query, documents=[task.response])
-            logits = [reply["results"][0]["relevance_score"]]
-        return Reward(score=_as_score(logits), usage=_usage(reply))
+            score = reply["results"][0]["relevance_score"]
+            # Some rerankers give a logit here and some a probability, and the reply does not say.
+            is_logit = not 0 <= score <= 1
+            return Reward(score=score, scale="logit" if is_logit else None, usage=_usage(reply))
+        return _as_reward(logits, name, _usage(reply))
 
     async def _prompt_ids(self, task: ScoreTask) -> list[int]:
         ids = [item for item in task.prompt if isinstance(item, int)]
@@ -76,12 +80,27 @@ class Scorer:
         return await self._connection.fetch(route, {"model": self._model, **body})
 
 
-def _as_score(logits: list[float]) -> float:
+def _as_reward(logits: list[float], name: str | None, usage: Usage) -> Reward:
+    """`name` is that of the likeliest label, which is the only name that a server shows."""
     if len(logits) == 1:
-        return logits[0]
+        return Reward(score=logits[0], scale="logit", usage=usage)
     if len(logits) == 2:
-        return (1 + math.tanh((logits[1] - logits[0]) / 2)) / 2  # The softmax of the second.
+        good = _good_label(name, logits.index(max(logits)))
+        chance = value(logits[good] - logits[1 - good], "logit")  # The softmax of two.
+        return Reward(score=chance, scale="probability", usage=usage)
     raise WorkerError(f"A reward model has one or two labels, and this one has {len(logits)}.")
+
+
+def _good_label(name: str | None, index: int) -> int:
+    if name is None or is_placeholder(name):
+        return 1
+    if lean := leaning(name):
+        return index if lean > 0 else 1 - index
+    raise UnknownScale(
+        f"The reward model has a label {name!r}, and that name does not show whether it is the "
+        "good one. Load the model with LocalRewardWorker(label=...), or serve it with labels "
+        'named "good" and "bad" in its id2label.'
+    )
 
 
 def _usage(reply: Json) -> Usage:

@@ -20,11 +20,18 @@ from scaffold.workers.resume import Items
 
 try:
     import ray
-    from ray.exceptions import NodeDiedError, OutOfMemoryError, RayActorError, RayError
+    from ray.exceptions import (
+        ActorUnschedulableError,
+        NodeDiedError,
+        OutOfMemoryError,
+        RayActorError,
+        RayError,
+    )
 except ModuleNotFoundError as missing:
     raise ConfigError("RayWorker needs Ray. Install it with: pip install ray") from missing
 
 from scaffold.workers import ray_cluster
+from scaffold.workers.ray_gpus import Place, find_places, on_node
 from scaffold.workers.ray_host import Host, Update, pack
 
 _CLOSING_SECONDS = 10
@@ -40,8 +47,8 @@ class RayWorker(WorkerPool):
     Args:
         factory: Makes a worker. It is pickled and called in the actor.
         replicas: The number of actors.
-        num_gpus: The GPUs of each actor, all on one machine. It sees no others. A fraction shares
-            one. With 0, recent versions of Ray hide none, so every replica would take the first.
+        num_gpus: The GPUs that each actor reserves, all on one machine. A fraction shares one.
+            Without it, the actors reserve none, and each sees an even share of the cluster's.
     """
 
     def __init__(
@@ -63,7 +70,11 @@ class RayWorker(WorkerPool):
                 f"{replicas} replica(s) need {replicas * num_gpus:g} GPU(s), and this machine has "
                 f"{gpus:g}. Ask for fewer, or join a cluster with ray.init(address=...)."
             )
-        self._actors = [_Actor(packed, num_gpus, home) for _ in range(replicas)]
+        places = [None] * replicas if num_gpus else find_places(replicas)
+        self._actors = [
+            _Actor(packed, num_gpus, home, place, (number, replicas))
+            for number, place in enumerate(places)
+        ]
         opening = loop.spawn(_all_ready(self._actors))
         try:
             opening.result()
@@ -85,7 +96,15 @@ class _Actor(Worker):
 
     _stops_unstarted = True
 
-    def __init__(self, factory: bytes, num_gpus: float, home: str | None) -> None:
+    def __init__(
+        self,
+        factory: bytes,
+        num_gpus: float,
+        home: str | None,
+        place: Place | None = None,
+        rank: tuple[int, int] = (0, 1),
+    ) -> None:
+        self._place, self._rank = place, rank
         self._arguments = (factory, home)
         self._options = {"num_cpus": 0, "num_gpus": num_gpus, "max_concurrency": _NO_CAP}
         self._handle: Any = None
@@ -140,15 +159,20 @@ class _Actor(Worker):
     def _replace(self) -> asyncio.Task[Any]:
         if self._handle is not None:
             ray.kill(self._handle)  # It may be only out of reach, and still hold its GPUs.
-        self._handle = ray.remote(Host).options(**self._options).remote()
+        where = on_node(self._place.node) if self._place else {}
+        self._handle = ray.remote(Host).options(**self._options, **where).remote()
         self._opening = asyncio.create_task(self._open(self._handle))
         self._opening.add_done_callback(self._forget_if_failed)
         return self._opening
 
     async def _open(self, handle: Any) -> Any:
         try:
-            update: Update = await handle.open.remote(*self._arguments)
+            gpus = self._place.gpus if self._place else None
+            update: Update = await handle.open.remote(*self._arguments, gpus)
         except RayError as error:
+            if self._place and isinstance(error, ActorUnschedulableError):  # Its machine is gone.
+                number, replicas = self._rank
+                self._place = (await asyncio.to_thread(find_places, replicas))[number]
             raise WorkerError(f"A Ray actor could not start: {describe(error)}") from None
         if update.error is None:
             self.defaults, self._fingerprint = update.items

@@ -39,10 +39,12 @@ class Host:
     def __init__(self) -> None:
         self._jobs: dict[int, _Job] = {}
 
-    async def open(self, factory: bytes, home: str | None) -> Update:
+    async def open(self, factory: bytes, home: str | None, gpus: list[str] | None) -> Update:
         """Build and start the worker. The items are its defaults and its fingerprint."""
         if home is not None:
             os.environ["HOME"] = home  # Before the factory's imports look at it.
+        if gpus is not None:
+            os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(gpus)
         try:
             worker = await asyncio.to_thread(lambda: cloudpickle.loads(factory)())
             if not isinstance(worker, Worker):

@@ -10,9 +10,9 @@ from pathlib import Path
 from typing import Annotated
 
 import typer
-from dotenv import load_dotenv
 
 from scaffold.cli.ask import ask
+from scaffold.cli.env_file import load_env_file
 from scaffold.cli.errors import report
 from scaffold.cli.evaluate import evaluate
 from scaffold.cli.run import run
@@ -55,8 +55,7 @@ def main(args: Sequence[str] | None = None) -> int:
     logger, warnings = logging.getLogger("scaffold"), Warnings()
     logger.addHandler(warnings)
     try:
-        if Path(".env").is_file():
-            load_dotenv(".env", encoding="utf-8-sig")
+        load_env_file(Path(".env"))
         if not sys.stderr.isatty():  # Now, since it is read when a method imports transformers.
             os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
         return app(args or ["--help"], prog_name="scaffold", standalone_mode=False) or 0

@@ -15,12 +15,12 @@ from scaffold.cli.models import model_name, open_llm, open_workers
 from scaffold.cli.options import ManyOptions, Width, limit_flag, methods_flag, shared_options
 from scaffold.cli.terminal import note, printable
 from scaffold.cli.user_code import is_file
+from scaffold.workers.remote.origins import origins
 
 MAX_TOKENS = 4096
+_KEY = "SCAFFOLD_API_KEY"
 
-ApiKey = Annotated[
-    str | None, typer.Option(help="The key that clients must send.", envvar="SCAFFOLD_API_KEY")
-]
+ApiKey = Annotated[str | None, typer.Option(help="The key that clients must send.", envvar=_KEY)]
 
 
 @shared_options
@@ -43,7 +43,7 @@ def serve(
     """Serve methods as the models of an OpenAI-compatible server."""
     # Here, so that the other commands work without the `serve` extra.
     from scaffold.server.exchange import answer
-    from scaffold.server.listener import Listener, bind
+    from scaffold.server.listener import Listener, bind, is_local
     from scaffold.server.service import Limits, Service
 
     if api_key is not None and not (api_key.isascii() and api_key and api_key == api_key.strip()):
@@ -55,8 +55,17 @@ def serve(
     tokens = options.max_tokens or MAX_TOKENS
     limits = Limits(max_body_bytes, max_choices, tokens, options.max_parallel_requests + max_queue)
 
+    shell, file = origins()
+    key_is_from_file = _KEY in file and _KEY not in shell and api_key == file[_KEY]
+    sock = bind(host, port)
+    if api_key is None and not is_local(sock):
+        sock.close()
+        raise ConfigError(
+            f"Anyone who can reach {host} could use the server. Set {_KEY} or --api-key."
+        )
+
     with (
-        bind(host, port) as sock,
+        sock,
         open_workers(options) as workers,
         open_llm(options, answer, workers, options.sampling | {"max_tokens": tokens}) as llm,
         _logging_failures(),
@@ -65,10 +74,15 @@ def serve(
             methods.setdefault(model, chosen[0].controller)
         stats = _engine_stats(workers["generation"])
         service = Service(llm, methods, limits, system=system, engine_stats=stats)
-        listener = Listener(service, sock, api_key=api_key, drain_seconds=drain_seconds)
-        if api_key is None and not listener.is_local:
-            note("Warning: anyone who can reach this address can use it. Set --api-key.", "yellow")
-        note(f"Serving {', '.join(methods)} at {listener.url}", "none")
+        listener = Listener(
+            service,
+            sock,
+            api_key=api_key,
+            drain_seconds=drain_seconds,
+            key_may_be_known=key_is_from_file,  # Whoever wrote the folder may have a web page too.
+        )
+        whose = ", with the key from .env," if key_is_from_file else ""
+        note(f"Serving {', '.join(methods)}{whose} at {listener.url}", "none")
         listener.listen()
 
 

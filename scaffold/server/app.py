@@ -20,7 +20,7 @@ from scaffold.server.service import Service
 
 
 def create_app(service: Service, *, api_key: str | None, local_only: bool) -> FastAPI:
-    """With `local_only` and no key, a request must also be addressed to this machine."""
+    """With `local_only`, a request must be addressed to this machine."""
     created = int(time.time())
 
     async def guard(request: Request) -> None:
@@ -29,9 +29,9 @@ def create_app(service: Service, *, api_key: str | None, local_only: bool) -> Fa
             matches = secrets.compare_digest(given.encode("latin-1"), api_key.encode())
             if not (matches and scheme.lower() == "bearer"):
                 raise ApiError(401, "The API key is missing or wrong.", code="invalid_api_key")
-        elif local_only and not is_loopback(request.url.hostname or ""):
+        if local_only and not is_loopback(request.url.hostname or ""):
             # Or a web page could point its own name at 127.0.0.1, and use the server.
-            raise ApiError(403, "Address this server as localhost, or start it with an API key.")
+            raise ApiError(403, "Address this server as localhost, or start it with --api-key.")
 
     async def admit(kind: type[Body], request: Request) -> Response:
         fields = await _read_json(request, service.limits.body_bytes)

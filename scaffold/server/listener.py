@@ -35,6 +35,10 @@ def bind(host: str, port: int) -> socket.socket:
     return sock
 
 
+def is_local(sock: socket.socket) -> bool:
+    return is_loopback(sock.getsockname()[0])
+
+
 class Listener(uvicorn.Server):
     """Serves until SIGTERM or Ctrl-C, and then gives what it has admitted `drain_seconds` to end.
 
@@ -42,13 +46,19 @@ class Listener(uvicorn.Server):
     """
 
     def __init__(
-        self, service: Service, sock: socket.socket, *, api_key: str | None, drain_seconds: float
+        self,
+        service: Service,
+        sock: socket.socket,
+        *,
+        api_key: str | None,
+        drain_seconds: float,
+        key_may_be_known: bool = False,
     ) -> None:
         host, port = sock.getsockname()[:2]
         self.url = f"http://[{host}]:{port}/v1" if ":" in host else f"http://{host}:{port}/v1"
-        self.is_local = is_loopback(host)
+        local_only = is_local(sock) and (api_key is None or key_may_be_known)
         config = uvicorn.Config(
-            create_app(service, api_key=api_key, local_only=self.is_local),
+            create_app(service, api_key=api_key, local_only=local_only),
             lifespan="off",
             ws="none",
             log_config=None,

@@ -189,7 +189,7 @@ def _commands():
 
 def variables():
     """Ours by their prefix, and the names of others that the source reads."""
-    pattern = re.compile(r'"(SCAFFOLD_\w+)"|environ\.get\("(\w+)"')
+    pattern = re.compile(r'"(SCAFFOLD_\w+)"|environ\.get\("(\w+)"|Vendor\(\s*"[^"]+", "(\w+)"')
     files = [
         file
         for top in ("scaffold", "workers", "controllers")

@@ -186,7 +186,10 @@ def test_credentials_in_the_url_reach_every_route_and_no_message(serve):
 def test_a_wrong_key_gets_one_try_and_appears_nowhere(serve, caplog):
     key = "sk-" + "secret" * 3
     server, worker = serve(Status(401, {"error": {"message": f"Bad key {key}."}}), api_key=key)
-    with caplog.at_level(logging.DEBUG), pytest.raises(WorkerError, match=r"401.*KEY") as caught:
+    with (
+        caplog.at_level(logging.DEBUG),
+        pytest.raises(WorkerError, match=r"401.*api_key") as caught,
+    ):
         generate(worker)
     assert len(server.bodies) == 1
     assert caught.value.__context__ is None

@@ -6,6 +6,7 @@ import socket
 import subprocess
 import sys
 from contextlib import closing
+from pathlib import Path
 
 import pytest
 
@@ -70,6 +71,22 @@ def test_serves_the_methods_named_and_drains(start, tmp_path):
     log = process.stderr.read()
     assert 'mine.py", line 3' in log
     assert log.endswith("AssertionError: \\x1b[2J\n")
+
+
+def test_a_key_from_dotenv_is_asked_for_but_admits_no_web_page(start, tmp_path, monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[2]))
+    monkeypatch.chdir(tmp_path)
+    Path(".env").write_text("SCAFFOLD_API_KEY=known\n")
+    _, site, _ = start()
+    key = {"Authorization": "Bearer known"}
+    sent = [{}, key, key | {"Host": "example.com"}]
+    assert [site.send(path="/v1/models", headers=each)[0] for each in sent] == [401, 200, 403]
+
+
+def test_an_open_address_needs_a_key(capsys, monkeypatch):
+    monkeypatch.delenv("SCAFFOLD_API_KEY", raising=False)
+    assert main(["serve", "--model=./none", "--host=0.0.0.0", "--port=0"]) == 2
+    assert "Set SCAFFOLD_API_KEY or --api-key" in capsys.readouterr().err
 
 
 def test_what_outlasts_the_drain_gets_a_503(start):

@@ -1,7 +1,7 @@
 """HTTP to one server: JSON in, JSON or a stream of it out, and errors that are safe to show.
 
-The openai package brings the URL, credentials, headers and proxies. Its typed layer is passed by,
-since it walks every body, builds a model for every chunk, and hides some errors in a stream.
+The openai package brings the transport, its usual headers and proxies. Its typed layer is passed
+by, since it walks every body, builds a model for every chunk, and hides some errors in a stream.
 """
 
 import asyncio
@@ -13,7 +13,9 @@ import re
 import threading
 import weakref
 from collections.abc import AsyncGenerator
+from functools import partial
 from typing import Any
+from urllib.parse import quote, quote_plus
 
 import aiohttp
 import anyio
@@ -22,6 +24,7 @@ import openai
 
 from scaffold.core.errors import ConfigError, WorkerError, describe
 from scaffold.workers.remote.errors import NotFound, Refused, Transient
+from scaffold.workers.remote.keys import Keys, ambient_headers, is_loopback
 from scaffold.workers.remote.retries import retry_after
 
 Json = dict[str, Any]
@@ -33,7 +36,7 @@ _SILENT_SECONDS = 600.0
 _NETWORK_FAULTS = (
     openai.APIConnectionError, httpx2.HTTPError, aiohttp.ClientError, OSError, anyio.EndOfStream,
 )  # fmt: skip
-_SECRET_NAME = re.compile("key|token|secret|sig|auth|password", re.IGNORECASE)
+_SECRET_NAME = re.compile("key|token|secret|sig|auth|pass|code", re.IGNORECASE)
 
 
 class Connection:
@@ -47,19 +50,32 @@ class Connection:
                 raise ConfigError("A client has its own base_url and api_key. Drop these or it.")
             base_url, api_key = str(client.base_url), client.api_key
         self._url = _parse_url(base_url or os.environ.get("OPENAI_BASE_URL") or OPENAI_URL)
-        self._key = (api_key or os.environ.get("OPENAI_API_KEY", "")).strip()
+        keys = Keys(self._url)
+        if client is not None:
+            keys.check_client(client.api_key)
+        elif api_key:
+            keys.check_given(api_key, with_address=bool(base_url))
+        self._key = (api_key or keys.key).strip()
+        self._headers = keys.headers
+        self._advice = "Check api_key." if api_key or client else keys.advice
+        if self._url.userinfo:
+            self._advice = "Check the login in the address."
+        # Some vendors answer a missing key with 400 or 403.
+        self._lacks_key = keys.vendor is not None and not self._key and client is None
         self._given = client
-        self.is_openai = self._url.host.endswith(("api.openai.com", ".openai.azure.com"))
+        self.is_openai = keys.vendor is not None and keys.vendor.server == "openai"
         self.name = str(self._url.copy_with(userinfo=b"", query=None)).rstrip("/")
         self.keep_alive = True
         self.needs_v1 = False
         if not (self._key.isascii() and self._key.isprintable()):
             raise ConfigError("The API key holds a character that no key has. Copy it again.")
-        if self.is_openai and not self._key and client is None:
+        if self.is_openai and self._lacks_key:
             raise ConfigError(
-                "OpenAI needs a key: pass api_key or set OPENAI_API_KEY. "
-                "For a server of your own, pass base_url."
+                f"{self.name} needs a key. {self._advice} For a server of your own, pass base_url."
             )
+        # The URL's login and query are passed apart, so that they reach routes outside /v1 too.
+        login = f"{self._url.username}:{self._url.password}".encode()
+        self._login = base64.b64encode(login).decode() if self._url.userinfo else ""
 
     def open(self, timeout: float | None) -> None:
         """A task that may take `timeout` seconds may also spend them queued or thinking."""
@@ -69,13 +85,20 @@ class Connection:
         # The default transport costs more for each request the more are in flight. To this one,
         # 0 means no cap on connections; the worker has its own. Servers drop idle ones at 5 s.
         limits = httpx2.Limits(max_connections=0, keepalive_expiry=4)
-        http = openai.DefaultAioHttpClient(limits=limits)
-        # The URL's login and query are passed apart, so that they reach routes outside /v1 too.
-        login = base64.b64encode(f"{self._url.username}:{self._url.password}".encode()).decode()
+        http = openai.DefaultAioHttpClient(
+            limits=limits,
+            # Through a proxy, a key for this machine would leave it.
+            mounts={f"all://{self._url.netloc.decode()}": None} if is_loopback(self._url) else None,
+            event_hooks={"request": [partial(_drop_after_redirect, [*self._headers])]},
+        )
+        headers: dict[str, Any] = dict.fromkeys(ambient_headers(os.environ), openai.omit)
+        headers |= {"Authorization": f"Bearer {self._key or _NO_KEY}", **self._headers}
+        if self._login:
+            headers["Authorization"] = f"Basic {self._login}"
         self._client = openai.AsyncOpenAI(
             base_url=self.name,
             api_key=self._key or _NO_KEY,
-            default_headers={"Authorization": f"Basic {login}"} if self._url.userinfo else None,
+            default_headers=headers,
             default_query=dict(self._url.params),
             timeout=httpx2.Timeout(max(_SILENT_SECONDS, timeout or 0), connect=5),
             http_client=http,
@@ -96,7 +119,9 @@ class Connection:
     def tell(self, what: str) -> str:
         """A message about this server. Servers quote a wrong key, so it is taken out."""
         in_query = [value for name, value in self._url.params.items() if _SECRET_NAME.search(name)]
-        for secret in (self._key, self._url.password, *in_query):
+        in_url = [self._url.password or self._url.username, *in_query]
+        in_url += [spell(secret, safe="") for secret in in_url for spell in (quote, quote_plus)]
+        for secret in (self._key, self._login, *self._headers.values(), *in_url):
             if len(secret) > 5:  # Shorter ones are placeholders, and would match ordinary words.
                 what = what.replace(secret, "[key]")
         return f"{self.name} {' '.join(what.split())[:600]}"
@@ -172,6 +197,8 @@ class Connection:
     def _failure(self, status: int, details: Json, wait: float | None) -> WorkerError:
         reason = details.get("message") or details.get("detail") or details
         message = self.tell(f"answered {status}: {reason}")
+        if status == 401 or (self._lacks_key and status in (400, 403)):
+            return WorkerError(f"{message.rstrip('.')}. {self._advice}")
         if status in (400, 413, 422):
             return Refused(message)
         no_credit = "insufficient_quota" in (details.get("code"), details.get("type"))
@@ -180,9 +207,14 @@ class Connection:
         if status == 404:
             hint = "Check the model's name, and base_url, which usually ends in /v1."
             return NotFound(f"{message.rstrip('.')}. {hint}")
-        if status == 401:
-            return WorkerError(f"{message.rstrip('.')}. Check api_key or OPENAI_API_KEY.")
         return WorkerError(message)
+
+
+async def _drop_after_redirect(names: list[str], request: httpx2.Request) -> None:
+    """httpx drops the key on a redirect to another server, and would pass these headers on."""
+    if "authorization" not in request.headers:
+        for name in names:
+            request.headers.pop(name, None)
 
 
 def _close_forgotten(client: openai.AsyncOpenAI, loop: asyncio.AbstractEventLoop, pid: int) -> None:

@@ -39,7 +39,7 @@ class OpenAIWorker(Worker):
     Args:
         model: The name by which the server knows the model.
         base_url: Usually ends in /v1. By default `OPENAI_BASE_URL`, or else OpenAI.
-        api_key: By default `OPENAI_API_KEY`. Most local servers need none.
+        api_key: By default the variable that is meant for the address, such as `OPENAI_API_KEY`.
         defaults: Values for the fields that a `GenerationTask` leaves unset.
         max_concurrency: The most requests in flight. The others wait in order.
         timeout: Seconds that a task may take, with its retries but without that wait.

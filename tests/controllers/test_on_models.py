@@ -4,7 +4,7 @@ import zlib
 
 import pytest
 
-from scaffold import GenerationTask, ScaffoldingLlm
+from scaffold import GenerationTask, ScaffoldingLlm, ScaffoldingOutput
 from scaffold.controllers import AdaptiveVote, BeamSearch, BestOfN, DeepConf, MajorityVote, Sample
 from scaffold.controllers.registry import METHODS, build_method
 from scaffold.workers import FunctionWorker, LocalWorker
@@ -102,16 +102,22 @@ def generated(worker, method):
     return output, worker.stats().generated_tokens - before
 
 
+def whole(prompt, tokens):
+    """A sample of just so many tokens that counts as finished, which a random model's never is."""
+    reply = yield GenerationTask(prompt=prompt, max_tokens=tokens, ignore_eos=True)
+    ended = reply.model_copy(update={"finish_reason": "stop"})
+    return ScaffoldingOutput(text=reply.text, answer="same", generation=ended)
+
+
 def test_an_adaptive_vote_draws_no_more_than_it_needs(tiny):
-    method = AdaptiveVote(Sample(max_tokens=10, ignore_eos=True), extract=lambda text: "same")
-    assert generated(tiny, method)[1] == 4 * 10
+    assert generated(tiny, AdaptiveVote(lambda prompt: whole(prompt, 10)))[1] == 4 * 10
 
 
 def test_good_enough_stops_the_other_samples(tiny):
     lengths = iter([4, 450, 450, 450])
 
     def uneven(prompt):
-        return (yield GenerationTask(prompt=prompt, max_tokens=next(lengths), ignore_eos=True))
+        return (yield from whole(prompt, next(lengths)))
 
     output, tokens = generated(tiny, BestOfN(uneven, n=4, good_enough=0.0))
     assert len(output.candidates) == 1

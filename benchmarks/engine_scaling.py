@@ -19,7 +19,7 @@ from benchmarks.engine.ours import beam_search
 from benchmarks.engine.workloads import SMOL
 from scaffold import ScaffoldingLlm
 from scaffold.workers import LocalWorker
-from scaffold.workers.engine.prefix_tree import PAGE
+from scaffold.workers.engine.scheduling.prefix_tree import PAGE
 
 _SAMPLES = 64
 _NEW_TOKENS = 8

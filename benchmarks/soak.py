@@ -38,8 +38,8 @@ from scaffold.server.exchange import answer
 from scaffold.server.listener import Listener, bind
 from scaffold.server.service import Limits, Service
 from scaffold.workers import FunctionWorker, LocalWorker
-from scaffold.workers.engine.batcher import Batch, Batcher
-from scaffold.workers.engine.paged import PagedModel
+from scaffold.workers.engine.model.paged import PagedModel
+from scaffold.workers.engine.scheduling.batcher import Batch, Batcher
 
 CLIENTS, CALLERS = 6, 2
 LONGEST = 500

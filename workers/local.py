@@ -15,10 +15,10 @@ from scaffold.core.errors import ConfigError
 from scaffold.core.tasks import GenerationTask, ScoreTask, check_sampling, with_defaults
 from scaffold.core.tools import json_schema_of, tool_schema
 from scaffold.core.worker import Worker
-from scaffold.workers.engine.admission import Batching
-from scaffold.workers.engine.client import Client, Link, Listener
 from scaffold.workers.engine.messages import EngineStats, Submit, Update
 from scaffold.workers.engine.options import Options
+from scaffold.workers.engine.scheduling.admission import Batching
+from scaffold.workers.engine.transport.client import Client, Link, Listener
 
 if TYPE_CHECKING:
     from scaffold.workers.weight_watch import WeightWatch
@@ -79,12 +79,12 @@ class LocalWorker(Worker):
         self._updates = self._updating = 0
         self._make_link: Callable[[Listener], Link] | None
         if process or tensor_parallel > 1:
-            from scaffold.workers.engine.process_link import ProcessLink
+            from scaffold.workers.engine.transport.process_link import ProcessLink
 
             self._make_link = partial(ProcessLink, options)
         else:  # Only this branch loads torch into the caller's process.
             from scaffold.workers.engine.engine import Engine, load_model
-            from scaffold.workers.engine.thread_link import ThreadLink
+            from scaffold.workers.engine.transport.thread_link import ThreadLink
             from scaffold.workers.weight_watch import WeightWatch
 
             loaded = load_model(options)

@@ -24,8 +24,8 @@ from scaffold import (
 )
 from scaffold.controllers import Sample
 from scaffold.workers import LocalWorker
-from scaffold.workers.engine.paged import PagedModel
-from scaffold.workers.engine.prefix_tree import PAGE
+from scaffold.workers.engine.model.paged import PagedModel
+from scaffold.workers.engine.scheduling.prefix_tree import PAGE
 from tests.engine.support import (
     branching_prompts,
     generate,

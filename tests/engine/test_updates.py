@@ -8,7 +8,7 @@ import torch
 
 from scaffold import ConfigError, ScaffoldingLlm, WorkerError
 from scaffold.controllers import Sample
-from scaffold.workers.engine.paged import PagedModel
+from scaffold.workers.engine.model.paged import PagedModel
 from tests.engine.support import generate, greedy, random_ids, reference, tiny_worker, wait_until
 from tests.models import tiny_model
 

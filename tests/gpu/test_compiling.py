@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from scaffold.workers.engine.attention import Scoring
+from scaffold.workers.engine.model.attention import Scoring
 
 gpu_attention = pytest.importorskip("scaffold.workers.engine.gpu.attention")
 

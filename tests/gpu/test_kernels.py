@@ -7,11 +7,11 @@ from typing import NamedTuple
 import pytest
 import torch
 
-from scaffold.workers.engine.attention import PlainKernel, Scoring
-from scaffold.workers.engine.batcher import Batch, Span
-from scaffold.workers.engine.plan import make_plan
-from scaffold.workers.engine.prefix_tree import DISCARD_SLOT, PAGE, ZERO_SLOT
-from scaffold.workers.engine.sequence import Unsupported
+from scaffold.workers.engine.model.attention import PlainKernel, Scoring
+from scaffold.workers.engine.model.plan import make_plan
+from scaffold.workers.engine.scheduling.batcher import Batch, Span
+from scaffold.workers.engine.scheduling.prefix_tree import DISCARD_SLOT, PAGE, ZERO_SLOT
+from scaffold.workers.engine.scheduling.sequence import Unsupported
 
 gpu_attention = pytest.importorskip("scaffold.workers.engine.gpu.attention")
 TritonKernel = gpu_attention.TritonKernel

@@ -7,11 +7,11 @@ from contextlib import nullcontext
 import pytest
 import torch
 
-from scaffold.workers.engine.attention import PlainKernel
-from scaffold.workers.engine.batcher import Batch, Span
-from scaffold.workers.engine.paged import PagedModel
-from scaffold.workers.engine.prefix_tree import PAGE, ZERO_SLOT
-from scaffold.workers.engine.twin import make_twin
+from scaffold.workers.engine.model.attention import PlainKernel
+from scaffold.workers.engine.model.paged import PagedModel
+from scaffold.workers.engine.model.twin import make_twin
+from scaffold.workers.engine.scheduling.batcher import Batch, Span
+from scaffold.workers.engine.scheduling.prefix_tree import PAGE, ZERO_SLOT
 from tests.models import tiny_model
 
 gpu_graphs = pytest.importorskip("scaffold.workers.engine.gpu.graphs")

@@ -8,7 +8,7 @@ import torch
 
 from scaffold import ScoreTask
 from scaffold.workers.engine import build
-from scaffold.workers.engine.sampler import Draw, Penalties, Sampling, sample
+from scaffold.workers.engine.sampling.sampler import Draw, Penalties, Sampling, sample
 from tests.engine.support import branching_prompts, greedy, reference, run_all, tiny_worker
 from tests.gpu.test_model import ALONE, DECODE, PREFILL, assert_same_logits, both, watch_replays
 from tests.models import ARCHITECTURES, tiny_model

@@ -1,5 +1,5 @@
 """The batched engine behind `LocalWorker`. docs/architecture.md follows a request through it.
 
-To read it, start with the loop in engine.py, and go on with batcher.py, prefix_tree.py, plan.py,
-attention.py and paged.py. The folders cpu/ and gpu/ only do the same faster.
+Start with the loop in engine.py. build.py and check.py choose how to run a model. Each folder
+imports only from those after it: transport; cpu, gpu and requests; model and sampling; scheduling.
 """

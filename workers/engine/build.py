@@ -7,18 +7,18 @@ from typing import Any, get_args
 from scaffold.core.errors import ConfigError, describe
 from scaffold.core.loop import logger
 from scaffold.workers.devices import is_out_of_memory
-from scaffold.workers.engine.admission import Admission
-from scaffold.workers.engine.attention import PlainKernel
-from scaffold.workers.engine.batcher import Batcher
 from scaffold.workers.engine.check import Check
-from scaffold.workers.engine.cohorts import CohortRunner, Mixing
-from scaffold.workers.engine.lengths import Limits, context_length, short_context
-from scaffold.workers.engine.memory import pool_pages
+from scaffold.workers.engine.model.attention import PlainKernel
+from scaffold.workers.engine.model.cohorts import CohortRunner, Mixing
+from scaffold.workers.engine.model.lengths import Limits, context_length, short_context
+from scaffold.workers.engine.model.memory import pool_pages
+from scaffold.workers.engine.model.paged import PagedModel
+from scaffold.workers.engine.model.twin import make_twin
 from scaffold.workers.engine.options import Options
-from scaffold.workers.engine.paged import PagedModel
-from scaffold.workers.engine.prefix_tree import PAGE
-from scaffold.workers.engine.sequence import Runner, Unsupported
-from scaffold.workers.engine.twin import make_twin
+from scaffold.workers.engine.scheduling.admission import Admission
+from scaffold.workers.engine.scheduling.batcher import Batcher
+from scaffold.workers.engine.scheduling.prefix_tree import PAGE
+from scaffold.workers.engine.scheduling.sequence import Runner, Unsupported
 from scaffold.workers.pretrained import Loaded
 
 _sizing = threading.Lock()  # Or two workers could each take a share of the same free memory.

@@ -6,11 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from scaffold.workers.engine.admission import Admission
-from scaffold.workers.engine.batcher import Batcher
-from scaffold.workers.engine.paged import PagedModel
-from scaffold.workers.engine.sequence import Runner, Sequence, Unsupported
-from scaffold.workers.engine.twin import make_twin, set_attention
+from scaffold.workers.engine.model.paged import PagedModel
+from scaffold.workers.engine.model.twin import make_twin, set_attention
+from scaffold.workers.engine.scheduling.admission import Admission
+from scaffold.workers.engine.scheduling.batcher import Batcher
+from scaffold.workers.engine.scheduling.sequence import Runner, Sequence, Unsupported
 
 _STEPS = 3
 _PAGES = 24

@@ -15,8 +15,6 @@ from transformers import AutoModelForCausalLM
 from scaffold.core.errors import ScaffoldError, WorkerError, describe
 from scaffold.workers.devices import check_still_works, is_out_of_memory
 from scaffold.workers.engine.build import Builder
-from scaffold.workers.engine.intake import Intake
-from scaffold.workers.engine.jobs import GenerationJob, Job
 from scaffold.workers.engine.messages import (
     Cancel,
     Command,
@@ -27,10 +25,12 @@ from scaffold.workers.engine.messages import (
     Submit,
     Update,
 )
+from scaffold.workers.engine.model.weights import check_weights, load_weights
 from scaffold.workers.engine.options import Options
-from scaffold.workers.engine.sampler import Drawn, sample
-from scaffold.workers.engine.sequence import Runner
-from scaffold.workers.engine.weights import check_weights, load_weights
+from scaffold.workers.engine.requests.intake import Intake
+from scaffold.workers.engine.requests.jobs import GenerationJob, Job
+from scaffold.workers.engine.sampling.sampler import Drawn, sample
+from scaffold.workers.engine.scheduling.sequence import Runner
 from scaffold.workers.pretrained import Loaded, load
 from scaffold.workers.weight_watch import WeightWatch
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any, get_args
 
 from scaffold.core.errors import ConfigError, check_count
-from scaffold.workers.engine.admission import Batching
+from scaffold.workers.engine.scheduling.admission import Batching
 
 
 @dataclass(frozen=True)

@@ -6,9 +6,9 @@ from ctypes import c_float, c_long, c_void_p
 import torch
 from torch import Tensor
 
-from scaffold.workers.engine.attention import Scoring
 from scaffold.workers.engine.cpu.library import library
-from scaffold.workers.engine.plan import Plan, Tile
+from scaffold.workers.engine.model.attention import Scoring
+from scaffold.workers.engine.model.plan import Plan, Tile
 
 _TABLES = ("positions", "writes", "rows", "keys", "parts", "bounds", "blocks")
 _QUERIES = 48  # Three of the widest vectors, and a multiple of three of any narrower one.

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from scaffold.workers.engine.attention import Scoring
 from scaffold.workers.engine.cpu.linear import Linear, Pack
-from scaffold.workers.engine.paged import Attend
+from scaffold.workers.engine.model.attention import Scoring
+from scaffold.workers.engine.model.paged import Attend
 
 LAYERS = {"LlamaDecoderLayer", "MistralDecoderLayer", "Qwen2DecoderLayer", "Qwen3DecoderLayer"}
 

@@ -8,13 +8,13 @@ import torch
 from transformers.pytorch_utils import Conv1D
 
 from scaffold.workers.devices import free_bytes
-from scaffold.workers.engine.attention import PlainKernel
 from scaffold.workers.engine.cpu.attention import CpuKernel
 from scaffold.workers.engine.cpu.layer import LAYERS, FusedLayer
 from scaffold.workers.engine.cpu.library import library
 from scaffold.workers.engine.cpu.linear import OneDnnLinear, Pack, PackedLinear, PanelLinear
-from scaffold.workers.engine.paged import PagedModel
-from scaffold.workers.engine.twin import make_twin
+from scaffold.workers.engine.model.attention import PlainKernel
+from scaffold.workers.engine.model.paged import PagedModel
+from scaffold.workers.engine.model.twin import make_twin
 
 
 def cpu_model(model: Any) -> PagedModel | None:

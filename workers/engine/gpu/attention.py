@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 from triton import cdiv, next_power_of_2
 
-from scaffold.workers.engine.attention import Scoring
 from scaffold.workers.engine.gpu import kernels
-from scaffold.workers.engine.plan import Ints, Plan, Tile
-from scaffold.workers.engine.sequence import Unsupported
+from scaffold.workers.engine.model.attention import Scoring
+from scaffold.workers.engine.model.plan import Ints, Plan, Tile
+from scaffold.workers.engine.scheduling.sequence import Unsupported
 
 # The least heights at which tensor cores work: one warp's product, and a Hopper warp group's.
 _SHORT, _TALL = 16, 64

@@ -16,15 +16,15 @@ from torch import Tensor
 
 from scaffold.core.errors import describe
 from scaffold.core.loop import logger
-from scaffold.workers.engine.attention import Scoring
-from scaffold.workers.engine.batcher import Batch, Span
 from scaffold.workers.engine.gpu.attention import TableKernel, TritonKernel, pack, sections
 from scaffold.workers.engine.gpu.capture import Capture, Work, capturing
 from scaffold.workers.engine.gpu.kernels import SECTIONS
-from scaffold.workers.engine.paged import PagedModel
-from scaffold.workers.engine.plan import make_plan
-from scaffold.workers.engine.prefix_tree import DISCARD_SLOT, PAGE
-from scaffold.workers.engine.sequence import Unsupported
+from scaffold.workers.engine.model.attention import Scoring
+from scaffold.workers.engine.model.paged import PagedModel
+from scaffold.workers.engine.model.plan import make_plan
+from scaffold.workers.engine.scheduling.batcher import Batch, Span
+from scaffold.workers.engine.scheduling.prefix_tree import DISCARD_SLOT, PAGE
+from scaffold.workers.engine.scheduling.sequence import Unsupported
 
 _FEWEST_KEYS = 512  # A text is not cut into blocks shorter than this.
 _BRANCHINGS = 16  # A graph has room for as many more parts a row, from places where texts part.

@@ -11,7 +11,7 @@ All other tensors are contiguous. A name that ends in _PAD is a size rounded up 
 import triton
 import triton.language as tl
 
-from scaffold.workers.engine.prefix_tree import ZERO_SLOT
+from scaffold.workers.engine.scheduling.prefix_tree import ZERO_SLOT
 
 SECTIONS = ("positions", "writes", "blocks", "rows", "keys", "parts", "bounds")
 _POSITIONS, _WRITES, _BLOCKS, _ROWS, _KEYS, _PARTS, _BOUNDS = map(tl.constexpr, range(7))

@@ -6,12 +6,12 @@ import torch
 from torch import Tensor
 
 from scaffold.core.loop import logger
-from scaffold.workers.engine.attention import Scoring
 from scaffold.workers.engine.gpu.attention import TritonKernel
 from scaffold.workers.engine.gpu.capture import HostReads
 from scaffold.workers.engine.gpu.graphs import GraphedModel
-from scaffold.workers.engine.paged import PagedModel
-from scaffold.workers.engine.twin import make_twin
+from scaffold.workers.engine.model.attention import Scoring
+from scaffold.workers.engine.model.paged import PagedModel
+from scaffold.workers.engine.model.twin import make_twin
 
 
 def gpu_model(model: Any) -> PagedModel:

@@ -10,12 +10,12 @@ from scaffold.core.progress import Progress
 from scaffold.core.results import FinishReason, Generation, Score, Token, Usage
 from scaffold.core.text import StopScanner
 from scaffold.workers.engine.messages import Event, Submit
-from scaffold.workers.engine.sampler import Draw, Drawn, Penalties, Sampling
-from scaffold.workers.engine.sequence import Sequence
-from scaffold.workers.engine.spelling import Spelling
+from scaffold.workers.engine.requests.spelling import Spelling
+from scaffold.workers.engine.sampling.sampler import Draw, Drawn, Penalties, Sampling
+from scaffold.workers.engine.scheduling.sequence import Sequence
 
 if TYPE_CHECKING:
-    from scaffold.workers.engine.grammar import Grammar
+    from scaffold.workers.engine.sampling.grammar import Grammar
 
 _SCORING = Sampling(logprobs=0)
 

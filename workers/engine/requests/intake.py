@@ -10,18 +10,18 @@ from scaffold.core.progress import Progress
 from scaffold.core.tasks import GenerationTask, ScoreTask, with_defaults
 from scaffold.core.text import StopScanner
 from scaffold.core.tools import json_schema_of
-from scaffold.workers.engine.jobs import GenerationJob, Job, ScoreJob
-from scaffold.workers.engine.lengths import Limits
 from scaffold.workers.engine.messages import Submit
-from scaffold.workers.engine.prompts import Prompts, Rendered
-from scaffold.workers.engine.sampler import Penalties, Sampling
-from scaffold.workers.engine.sequence import Sequence
-from scaffold.workers.engine.spelling import Spelling
+from scaffold.workers.engine.model.lengths import Limits
+from scaffold.workers.engine.requests.jobs import GenerationJob, Job, ScoreJob
+from scaffold.workers.engine.requests.prompts import Prompts, Rendered
+from scaffold.workers.engine.requests.spelling import Spelling
+from scaffold.workers.engine.sampling.sampler import Penalties, Sampling
+from scaffold.workers.engine.scheduling.sequence import Sequence
 from scaffold.workers.local_tools import involves_tools, prepare
 from scaffold.workers.pretrained import Loaded
 
 if TYPE_CHECKING:
-    from scaffold.workers.engine.grammar import Grammars
+    from scaffold.workers.engine.sampling.grammar import Grammars
 
 _MOST_PENALTY = 1e6
 
@@ -91,7 +91,9 @@ class Intake:
 
     @cached_property
     def _grammars(self) -> "Grammars":
-        from scaffold.workers.engine.grammar import Grammars  # Only schemas need llguidance.
+        from scaffold.workers.engine.sampling.grammar import (
+            Grammars,  # Only schemas need llguidance.
+        )
 
         return Grammars(self._tokenizer, self._limits.vocabulary, self._eos)
 

@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from scaffold.workers.engine.plan import Ints, Plan, Tile
-from scaffold.workers.engine.prefix_tree import ZERO_SLOT
+from scaffold.workers.engine.model.plan import Ints, Plan, Tile
+from scaffold.workers.engine.scheduling.prefix_tree import ZERO_SLOT
 
 # Finite, so that a row which sees none of a block's keys gets no weight instead of NaN.
 _HIDDEN = -1e30

@@ -6,9 +6,9 @@ import torch
 
 from scaffold.core.errors import ConfigError
 from scaffold.workers.devices import free_bytes
+from scaffold.workers.engine.model.paged import Layer
 from scaffold.workers.engine.options import Options
-from scaffold.workers.engine.paged import Layer
-from scaffold.workers.engine.prefix_tree import PAGE
+from scaffold.workers.engine.scheduling.prefix_tree import PAGE
 
 _GPU_FRACTION = 0.7  # The rest is for activations, and for a second worker.
 _HOST_FRACTION = 0.25

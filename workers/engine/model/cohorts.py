@@ -11,8 +11,8 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from scaffold.workers.engine.admission import Admission
-from scaffold.workers.engine.sequence import Read, Sequence, Unsupported
+from scaffold.workers.engine.scheduling.admission import Admission
+from scaffold.workers.engine.scheduling.sequence import Read, Sequence, Unsupported
 
 # Who may share a cohort: it depends on whether the model honours padding, and on whether its
 # cache can select rows.

@@ -7,9 +7,9 @@ from queue import SimpleQueue
 
 from scaffold.core.errors import WorkerError, describe
 from scaffold.core.loop import logger
-from scaffold.workers.engine.client import Listener
 from scaffold.workers.engine.engine import Engine
 from scaffold.workers.engine.messages import Command, Stop
+from scaffold.workers.engine.transport.client import Listener
 
 
 class ThreadLink:

@@ -7,12 +7,12 @@ import torch
 from torch import Tensor
 from transformers import AttentionInterface
 
-from scaffold.workers.engine.attention import Kernel, Scoring
-from scaffold.workers.engine.batcher import Batch
-from scaffold.workers.engine.plan import make_plan
-from scaffold.workers.engine.prefix_tree import PAGE
-from scaffold.workers.engine.sequence import Unsupported
-from scaffold.workers.engine.twin import set_attention
+from scaffold.workers.engine.model.attention import Kernel, Scoring
+from scaffold.workers.engine.model.plan import make_plan
+from scaffold.workers.engine.model.twin import set_attention
+from scaffold.workers.engine.scheduling.batcher import Batch
+from scaffold.workers.engine.scheduling.prefix_tree import PAGE
+from scaffold.workers.engine.scheduling.sequence import Unsupported
 
 _NAME = "scaffold_paged"
 

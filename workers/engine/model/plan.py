@@ -15,7 +15,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from scaffold.workers.engine.batcher import Batch, Span
+from scaffold.workers.engine.scheduling.batcher import Batch, Span
 
 Ints = NDArray[np.int32]
 

@@ -21,13 +21,13 @@ from scaffold.core.channel import Channel
 from scaffold.core.child import Child
 from scaffold.core.errors import ConfigError, WorkerError, describe
 from scaffold.workers.devices import pick_device
-from scaffold.workers.engine.batcher import Batch, Batcher
 from scaffold.workers.engine.build import Builder
 from scaffold.workers.engine.engine import Engine, load_model
 from scaffold.workers.engine.messages import Update
+from scaffold.workers.engine.model.weights import load_weights
 from scaffold.workers.engine.options import Options
-from scaffold.workers.engine.sequence import Runner
-from scaffold.workers.engine.weights import load_weights
+from scaffold.workers.engine.scheduling.batcher import Batch, Batcher
+from scaffold.workers.engine.scheduling.sequence import Runner
 from scaffold.workers.pretrained import Loaded, from_pretrained, whereabouts
 
 

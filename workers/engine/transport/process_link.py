@@ -8,9 +8,9 @@ from queue import SimpleQueue
 
 from scaffold.core.child import Child
 from scaffold.core.errors import ConfigError, WorkerError, describe
-from scaffold.workers.engine.client import Listener
 from scaffold.workers.engine.messages import Command, Event, Report, Stop
 from scaffold.workers.engine.options import Options
+from scaffold.workers.engine.transport.client import Listener
 
 
 class ProcessLink:
@@ -22,7 +22,7 @@ class ProcessLink:
             )
         self._listener = listener
         self._outbox: SimpleQueue[list[Command] | Stop] = SimpleQueue()
-        self._child = Child("scaffold.workers.engine.process_main:serve")
+        self._child = Child("scaffold.workers.engine.transport.process_main:serve")
         try:
             self.fingerprint = self._shake_hands(options)
         except BaseException:

@@ -7,10 +7,10 @@ import pytest
 from scaffold import GenerationTask
 from scaffold.core.progress import Progress
 from scaffold.core.text import StopScanner
-from scaffold.workers.engine.jobs import GenerationJob
 from scaffold.workers.engine.messages import Submit
-from scaffold.workers.engine.sampler import Drawn, Sampling
-from scaffold.workers.engine.sequence import Sequence
+from scaffold.workers.engine.requests.jobs import GenerationJob
+from scaffold.workers.engine.sampling.sampler import Drawn, Sampling
+from scaffold.workers.engine.scheduling.sequence import Sequence
 
 LETTERS = ["a", "b", "ab", " ", "é", "🙂"]
 BROKEN = [b"\xff", b"\xf0\x9f", b"\xa9"]

@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from scaffold.workers.engine.prefix_tree import PAGE, PrefixTree
+from scaffold.workers.engine.scheduling.prefix_tree import PAGE, PrefixTree
 
 
 class Checked:

@@ -9,9 +9,9 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, NamedTuple
 
-from scaffold.workers.engine.admission import Admission
-from scaffold.workers.engine.prefix_tree import DISCARD_SLOT, PAGE, Cursor, PrefixTree
-from scaffold.workers.engine.sequence import Read, Sequence
+from scaffold.workers.engine.scheduling.admission import Admission
+from scaffold.workers.engine.scheduling.prefix_tree import DISCARD_SLOT, PAGE, Cursor, PrefixTree
+from scaffold.workers.engine.scheduling.sequence import Read, Sequence
 
 if TYPE_CHECKING:
     from torch import Tensor

@@ -11,7 +11,14 @@ from transformers import (
     TopPLogitsWarper,
 )
 
-from scaffold.workers.engine.sampler import Draw, Penalties, Sampling, _penalise, _weights, sample
+from scaffold.workers.engine.sampling.sampler import (
+    Draw,
+    Penalties,
+    Sampling,
+    _penalise,
+    _weights,
+    sample,
+)
 
 SETTINGS = [
     {},

@@ -99,7 +99,7 @@ def test_a_model_that_fails_to_load_sends_its_traceback(tmp_path):
 )
 def test_a_split_that_cannot_work_is_refused(architecture, words, tmp_path):
     from scaffold.workers.engine.options import Options
-    from scaffold.workers.engine.ranks import lead
+    from scaffold.workers.engine.transport.ranks import lead
 
     loading = CPU | {"revision": None, "trust_remote_code": False}
     options = Options(saved(tiny_model(architecture), tmp_path), loading, tensor_parallel=3)

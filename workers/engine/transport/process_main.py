@@ -11,14 +11,14 @@ from scaffold.core.errors import ConfigError
 from scaffold.workers.engine.engine import Engine, load_model
 from scaffold.workers.engine.messages import Command, Stop
 from scaffold.workers.engine.options import Options
-from scaffold.workers.engine.process_link import undeliverable
+from scaffold.workers.engine.transport.process_link import undeliverable
 
 
 def serve(channel: Channel) -> None:
     options: Options = channel.receive()
     try:
         if options.tensor_parallel > 1:
-            from scaffold.workers.engine.ranks import lead
+            from scaffold.workers.engine.transport.ranks import lead
 
             engine = lead(options, channel)
         else:

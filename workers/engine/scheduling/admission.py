@@ -9,7 +9,7 @@ from collections import OrderedDict
 from collections.abc import Iterable
 from typing import Literal
 
-from scaffold.workers.engine.sequence import Sequence
+from scaffold.workers.engine.scheduling.sequence import Sequence
 
 Batching = Literal["continuous", "static", "none"]
 

@@ -8,17 +8,17 @@ from functools import partial
 import pytest
 import torch
 
-from scaffold.workers.engine.admission import Admission
-from scaffold.workers.engine.attention import PlainKernel, Scoring
-from scaffold.workers.engine.batcher import Batcher
 from scaffold.workers.engine.cpu import library as cpu_library
 from scaffold.workers.engine.cpu import model as cpu_model
 from scaffold.workers.engine.cpu.attention import CpuKernel
 from scaffold.workers.engine.cpu.layer import FusedLayer
 from scaffold.workers.engine.cpu.linear import OneDnnLinear, PanelLinear
-from scaffold.workers.engine.plan import make_plan
-from scaffold.workers.engine.prefix_tree import PAGE
-from scaffold.workers.engine.sequence import Sequence
+from scaffold.workers.engine.model.attention import PlainKernel, Scoring
+from scaffold.workers.engine.model.plan import make_plan
+from scaffold.workers.engine.scheduling.admission import Admission
+from scaffold.workers.engine.scheduling.batcher import Batcher
+from scaffold.workers.engine.scheduling.prefix_tree import PAGE
+from scaffold.workers.engine.scheduling.sequence import Sequence
 from tests.engine.support import branching_prompts, greedy, reference, tiny_worker
 from tests.models import tiny_model
 

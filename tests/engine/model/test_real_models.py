@@ -6,7 +6,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from scaffold import GenerationTask, ScoreTask
 from scaffold.workers import LocalWorker
-from scaffold.workers.engine.batcher import Batcher
+from scaffold.workers.engine.scheduling.batcher import Batcher
 from tests.engine.support import generate, greedy, reference, reference_logprobs, run_all
 from tests.models import GPT2, SMOL
 

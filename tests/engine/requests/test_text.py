@@ -5,7 +5,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from scaffold import ConfigError
-from scaffold.workers.engine.spelling import Spelling
+from scaffold.workers.engine.requests.spelling import Spelling
 from tests.engine.support import EOS, generate, say, tiny_worker
 from tests.models import CHAT_TEMPLATE, SMOL, byte_tokenizer
 

@@ -4,11 +4,11 @@ import random
 
 import pytest
 
-from scaffold.workers.engine.admission import Admission
-from scaffold.workers.engine.batcher import Batcher
-from scaffold.workers.engine.plan import Tile, make_plan
-from scaffold.workers.engine.prefix_tree import DISCARD_SLOT, PAGE
-from scaffold.workers.engine.sequence import Sequence
+from scaffold.workers.engine.model.plan import Tile, make_plan
+from scaffold.workers.engine.scheduling.admission import Admission
+from scaffold.workers.engine.scheduling.batcher import Batcher
+from scaffold.workers.engine.scheduling.prefix_tree import DISCARD_SLOT, PAGE
+from scaffold.workers.engine.scheduling.sequence import Sequence
 
 
 class Model:

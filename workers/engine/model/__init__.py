@@ -1,0 +1,1 @@
+"""Runs one batch through a model, over the cache. Start at paged.py, and then plan.py."""

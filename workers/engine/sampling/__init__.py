@@ -1,0 +1,1 @@
+"""Turns logits into tokens. Start at sampler.py."""

@@ -99,7 +99,7 @@ def test_a_vote_over_three_steps_with_a_budget_for_half_has_an_answer():
         return step
 
     vote = MajorityVote(three_steps, n=100, early_stop=False)
-    result = run_one(vote, prompt="42", token_budget=1500)
+    result = run_one(vote, prompt=r"\boxed{42}", token_budget=1500)
     assert (result.output.answer, result.output.budget_exceeded) == ("42", True)
     assert len(result.output.candidates) >= 10
     assert result.usage.completion_tokens == 1500

@@ -2,7 +2,7 @@
 
 `FakeServer(reply, ...)` answers each POST with the next reply, and repeats the last. A reply is a
 list of stream frames, a `Status`, or a function of the request's body that returns either. Among
-the frames, a float is a pause.
+the frames, a float is a pause. A GET gets the `Status` in `pages` for its path, or else `listing`.
 """
 
 import json
@@ -46,6 +46,7 @@ class FakeServer(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.url = f"http://127.0.0.1:{self.server_port}/v1"
         self.listing = Status(200, {"data": [{"id": "model", "owned_by": owner}]})
+        self.pages = {}
         self.replies = list(replies)
         self.paths, self.bodies, self.headers, self.times = [], [], [], []
         self.client_left = threading.Event()
@@ -68,7 +69,7 @@ class _Handler(BaseHTTPRequestHandler):
         pass
 
     def do_GET(self):
-        self._send_status(self.server.listing)
+        self._send_status(self.server.pages.get(self.path.partition("?")[0], self.server.listing))
 
     def do_POST(self):
         server = self.server

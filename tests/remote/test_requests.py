@@ -47,7 +47,6 @@ def test_four_samples_come_from_a_server_that_refuses_n(serve):
     ("kind", "fields", "sent"),
     [
         ("openai", {"max_tokens": 5}, {"max_completion_tokens": 5}),
-        ("ollama", {"max_tokens": 5}, {"max_tokens": 5}),
         ("llama.cpp", {"repetition_penalty": 1.2}, {"repeat_penalty": 1.2}),
         ("sglang", {"top_k": 0}, {"top_k": -1}),
         ("vllm", {"stop": list("abcde")}, {"stop": list("abcd")}),
@@ -73,7 +72,8 @@ def test_each_server_gets_its_own_names(serve, kind, fields, sent):
         ("generic", {"extra_body": {"n": 4}}, "one sample"),
         ("generic", {"extra_body": {"x": object()}}, "JSON"),
         ("openai", {"raw": True}, "raw"),
-        ("ollama", {"min_p": 0.1}, "min_p"),
+        ("ollama", {"presence_penalty": 0.1}, "presence_penalty"),
+        ("ollama", {"frequency_penalty": 0.1}, "frequency_penalty"),
         ("ollama", {"prompt": [1, 2]}, "token ids"),
         ("vllm", {"raw": True, "system": "Be brief."}, "system"),
         ("vllm", {"raw": True, "prompt": [{"role": "user", "content": "Hi"}]}, "raw"),
@@ -106,8 +106,8 @@ def test_a_server_need_not_list_its_models(serve, listing):
 def test_ollama_is_known_by_a_model_from_outside_its_library(serve):
     server, worker = serve(OK)
     server.listing = Status(200, {"data": [{"id": "hf.co/me/smol-GGUF:Q8_0", "owned_by": "me"}]})
-    with pytest.raises(ConfigError, match=r"ollama.*raw"):
-        generate(worker, raw=True)
+    with pytest.raises(ConfigError, match=r"ollama.*token ids"):
+        generate(worker, [1, 2])
 
 
 def test_a_seed_that_may_be_ignored_is_sent_with_one_warning(serve, caplog):

@@ -18,6 +18,9 @@ _EXTENDED = _STANDARD | _named("top_k min_p repetition_penalty ignore_eos chat_t
 _USAGE_AS_IT_GOES = {"stream_options": {"include_usage": True, "continuous_usage_stats": True}}
 # Outside a chat, llama-server leaves any other special token out of the text.
 _KEEP_MARKS = {"preserved_tokens": [mark for pair in THOUGHT_MARKS for mark in pair]}
+_BEYOND_ANY_CONTEXT = 2**30  # The refusal will say how much room there is.
+# For a server that may not stop at the end of the context, where a loop would never end.
+_LONG_ANSWER = 32_768
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,7 +34,8 @@ class Profile:
         no_top_k: Its `top_k` for "no limit".
         raw: `/completions` takes text without applying the chat template.
         token_ids: `/completions` takes token ids.
-        needs_limit: `/completions` stops after 16 tokens unless `max_tokens` is a number.
+        raw_limit: The `max_tokens` of a task with none, where `/completions` would stop early.
+        chat_limit: The same for the chat route.
         needs_v1: Outside /v1 it has the same routes, but `/completions` is not OpenAI's.
         prefix: Its chat route continues an answer given a flag, or given a last assistant turn.
         appends_prefix: It puts a prefix after the template's own start of an answer.
@@ -40,6 +44,9 @@ class Profile:
         doubtful_seed: Whether it honours `seed` depends on its version and flags.
         generation_config: It is greedy unless transformers' settings say otherwise.
         drops_tools: It ignores tools if the model's chat template has no place for them.
+        calls_as_text: Unless it has a parser for the model, a tool call comes back as text.
+        keeps_text: It never reads a special token out of a message's content.
+        vocabulary: How it tells which texts are single tokens.
         streams_tool_logprobs: A stream can have both tools and log-probabilities.
         keep_alive: A connection can be used again after a stream.
         score: It has `/tokenize`, and echoes the prompt's log-probabilities.
@@ -53,14 +60,18 @@ class Profile:
     no_top_k: int = 0
     raw: bool = True
     token_ids: bool = True
-    needs_limit: bool = False
+    raw_limit: int | None = None
+    chat_limit: int | None = None
     needs_v1: bool = False
     prefix: Literal["flag", "turn"] | None = None
     appends_prefix: bool = False
-    render: Literal["apply-template", "tokenize"] | None = None
+    render: Literal["apply-template", "tokenize", "ollama"] | None = None
     doubtful_seed: bool = False
     generation_config: bool = False
     drops_tools: bool = False
+    calls_as_text: bool = False
+    keeps_text: bool = False
+    vocabulary: Literal["pieces", "token_strs", "batch", "listed"] | None = None
     streams_tool_logprobs: bool = True
     keep_alive: bool = True
     score: bool = False
@@ -70,22 +81,24 @@ class Profile:
 PROFILES = {
     profile.name: profile
     for profile in (
-        Profile(name="generic", fields=_STANDARD),
+        Profile(name="generic", fields=_STANDARD, raw_limit=_LONG_ANSWER, calls_as_text=True),
         Profile(
             name="openai",
             fields=_STANDARD | {"max_tokens": "max_completion_tokens"},
             max_stops=0,  # Its reasoning models take none.
             raw=False,
             token_ids=False,
+            keeps_text=True,
         ),
         Profile(
             name="vllm",
             fields=_EXTENDED,
             always=_USAGE_AS_IT_GOES,
             no_top_k=-1,
-            needs_limit=True,
+            raw_limit=_BEYOND_ANY_CONTEXT,
             prefix="flag",
             render="tokenize",
+            vocabulary="token_strs",
             drops_tools=True,
             score=True,
             reward="classify_chat",
@@ -96,10 +109,12 @@ PROFILES = {
             always=_USAGE_AS_IT_GOES,
             max_stops=32,
             no_top_k=-1,
-            needs_limit=True,
+            raw_limit=_BEYOND_ANY_CONTEXT,
             prefix="flag",
             appends_prefix=True,
             doubtful_seed=True,
+            calls_as_text=True,
+            vocabulary="batch",
             drops_tools=True,
             score=True,
             reward="classify_ids",
@@ -112,22 +127,39 @@ PROFILES = {
             needs_v1=True,
             render="apply-template",  # Given a last assistant turn, it may repeat that turn.
             drops_tools=True,
+            vocabulary="pieces",
             streams_tool_logprobs=False,
             keep_alive=False,
             reward="rerank",
         ),
         Profile(
-            name="ollama", fields=_STANDARD, max_stops=32, raw=False, token_ids=False, prefix="turn"
+            name="ollama",
+            # One of its two engines ignores penalties, and nothing tells which runs a model.
+            fields=_BASIC | _named("top_k min_p logprobs json_schema"),
+            max_stops=32,
+            token_ids=False,
+            prefix="turn",
+            render="ollama",
+            vocabulary="listed",
         ),
         Profile(
             name="transformers",
             fields=_BASIC | _named("top_k chat_template_kwargs"),
             max_stops=32,
             token_ids=False,
+            raw_limit=_LONG_ANSWER,
+            chat_limit=_LONG_ANSWER,
             generation_config=True,
+            calls_as_text=True,
             drops_tools=True,
         ),
-        Profile(name="scaffold", fields=_EXTENDED, always=_USAGE_AS_IT_GOES, prefix="flag"),
+        Profile(
+            name="scaffold",
+            fields=_EXTENDED,
+            always=_USAGE_AS_IT_GOES,
+            prefix="flag",
+            keeps_text=True,
+        ),
     )
 }
 
@@ -154,3 +186,10 @@ def recognise(listing: Any) -> Profile:
         if model.get("status") in ({"value": "loaded"}, {"value": "unloaded"}):
             return PROFILES["transformers"]
     return PROFILES["generic"]
+
+
+def recognise_routes(description: Any) -> Profile:
+    """The same for `GET /openapi.json`, which alone gives an older `transformers serve` away."""
+    routes = description.get("paths") if isinstance(description, dict) else None
+    is_transformers = isinstance(routes, dict) and routes.keys() >= {"/load_model", "/reset"}
+    return PROFILES["transformers" if is_transformers else "generic"]

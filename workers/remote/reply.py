@@ -4,18 +4,24 @@ import json
 from time import monotonic
 from typing import Any
 
+from scaffold.core.errors import WorkerError
 from scaffold.core.progress import Progress
 from scaffold.core.results import FinishReason, Generation, Token, ToolCall
 from scaffold.core.tasks import GenerationTask
 from scaffold.core.text import THOUGHT_MARKS, StopScanner, open_thought, split_thoughts
-from scaffold.core.tools import json_schema_of
+from scaffold.core.tools import json_schema_of, tools_by_name
 from scaffold.workers.remote.connection import Json
 from scaffold.workers.remote.errors import Refused, Transient
+from scaffold.workers.tool_formats import parse_calls
 
 _THINK, _END_THINK = THOUGHT_MARKS[0]
 # With a tool parser, SGLang sends text first and its log-probabilities after.
 _MOST_BARE_CHUNKS = 8
 _NO_LOGPROBS = "The server ignored logprobs. Use another, or drop it."
+# Servers' finish reasons. vLLM gives "repetition" when it ends a loop.
+_WHOLE = ("stop", "eos", "eos_token", "stop_sequence", "end_turn", "tool_calls", "function_call")
+_CUT = ("length", "max_tokens", "model_length", "model_context_window_exceeded", "repetition")
+_FAILED = ("abort", "aborted", "error", "insufficient_system_resource")
 
 
 class Reply:
@@ -28,8 +34,11 @@ class Reply:
         overrun: The server went on past a stop string, so the caller should hang up.
     """
 
-    def __init__(self, task: GenerationTask, progress: Progress, prompt_end: str) -> None:
+    def __init__(
+        self, task: GenerationTask, progress: Progress, prompt_end: str, *, calls_as_text: bool
+    ) -> None:
         self.overrun = False
+        self._calls_as_text = calls_as_text
         self._task = task
         self._progress = progress
         self._started = monotonic()
@@ -50,7 +59,7 @@ class Reply:
         """Take a chunk, and return the tokens that may now be shown."""
         shown = []
         for choice in chunk.get("choices") or ():
-            self._finish = choice.get("finish_reason") or self._finish
+            self._finish = (choice.get("finish_reason") or "").lower() or self._finish
             for token in self._read(choice):
                 if self._scanner.stopped:
                     self.overrun = True
@@ -65,10 +74,15 @@ class Reply:
         """The last tokens and the result."""
         if self._finish is None and not self._scanner.stopped:
             raise Transient("The server's stream ended with no finish reason.")
-        if self._finish in ("abort", "error"):
+        if self._finish in _FAILED:
             raise Transient(f"The server gave up on the generation ({self._finish}).")
         if self._finish == "content_filter":
             raise Refused("The server's content filter withheld the answer.")
+        if self._finish not in (*_WHOLE, *_CUT) and not self._scanner.stopped:
+            raise WorkerError(
+                f"The server ended the generation for an unknown reason, {self._finish!r}, "
+                "so the answer may not be whole. See the server's log."
+            )
         if self._bare_chunks and not self._had_logprobs:
             raise Refused(_NO_LOGPROBS)
         last = []
@@ -141,8 +155,8 @@ class Reply:
         progress, task = self._progress, self._task
         count = progress.completion_tokens
         calls = self._tool_calls()
-        reason: FinishReason = "tool_calls" if calls else "stop"
-        if self._finish == "length" and not self._scanner.stopped:
+        reason: FinishReason = "stop"
+        if self._finish in _CUT and not self._scanner.stopped:
             reason = "length"
         result = progress.generation(self._tokens, reason, logprobs=task.logprobs is not None)
         progress.completion_tokens = count  # A chunk may hold several tokens.
@@ -152,6 +166,10 @@ class Reply:
             text = split_thoughts(text)[1]  # Some servers leave a copy in the content.
         elif reasoning is None and f"\n{_END_THINK}" in text and _THINK not in text:
             reasoning, text = split_thoughts(text, _THINK)  # The server's template opened it.
+        if self._calls_as_text and task.tools and not self._calls:
+            text, calls = parse_calls(text, tools_by_name(task.tools))
+        if calls and reason == "stop":
+            reason = "tool_calls"
         if task.json_schema is not None and reason == "stop" and not task.stop and not task.prefix:
             _check_fit(text, json_schema_of(task.json_schema))
         ids = result.token_ids
@@ -160,6 +178,7 @@ class Reply:
                 "text": text,
                 "reasoning": reasoning,
                 "tool_calls": calls,
+                "finish_reason": reason,
                 "token_ids": ids if ids and len(ids) == count else None,
                 "usage": progress.usage,
             }
@@ -174,7 +193,7 @@ class Reply:
                     ToolCall(name=call["name"], arguments=arguments, id=call["id"] or None)
                 )
             except ValueError:
-                if self._finish != "length":
+                if self._finish not in _CUT:
                     raise Refused(
                         f"The model called {call['name']} with arguments that are no JSON object: "
                         f"{call['arguments'][:200]!r}"

@@ -16,7 +16,6 @@ _OPTIONS = tuple(PROFILES["vllm"].fields)  # No server honours a field that vLLM
 _NO_ROOM = re.compile(r"maximum context length|greater than max_model_len|tokens'? is too large")
 _CONTEXT = re.compile(r"(?:context length is |context length of |max_model_len=\D*|at most )(\d+)")
 _PROMPT = re.compile(r"(\d+) (?:tokens from the input|in the messages|in your prompt|input tokens)")
-_BEYOND_ANY_CONTEXT = 2**30
 
 
 def refuse(profile: Profile, what: str) -> Refused:
@@ -28,13 +27,18 @@ def refuse(profile: Profile, what: str) -> Refused:
     return Refused(f"The server ({profile.name}) cannot honour {what}. Use another, or drop it.")
 
 
+def is_raw(task: GenerationTask) -> bool:
+    """Whether the task skips the chat template."""
+    return bool(task.raw) or (isinstance(task.prompt, list) and isinstance(task.prompt[0], int))
+
+
 def build(model: str, task: GenerationTask, profile: Profile) -> tuple[str, Json]:
     """The route and the body. Raises if the server would ignore part of the task.
 
     A body for `COMPLETIONS` that has no prompt needs one from `Template.continuing`.
     """
     options = _options(task, profile)
-    if task.raw or (isinstance(task.prompt, list) and isinstance(task.prompt[0], int)):
+    if is_raw(task):
         route, prompt = COMPLETIONS, {"prompt": _raw_prompt(task, profile, options)}
     elif task.prefix and profile.render and (profile.prefix is None or _is_plain(task)):
         given = options | {"an image or other media": _has_media(task) or None}
@@ -48,8 +52,8 @@ def build(model: str, task: GenerationTask, profile: Profile) -> tuple[str, Json
     body |= {"stream_options": {"include_usage": True}, **profile.always}
     if task.tools and task.logprobs is not None and not profile.streams_tool_logprobs:
         body["stream"] = False
-    if route == COMPLETIONS and profile.needs_limit:
-        body["max_tokens"] = _BEYOND_ANY_CONTEXT  # The refusal will say how much room there is.
+    if limit := profile.raw_limit if route == COMPLETIONS else profile.chat_limit:
+        body["max_tokens"] = limit
     if profile.generation_config:
         settings = {"do_sample": True, "top_k": options.pop("top_k", None)}
         body["generation_config"] = json.dumps({k: v for k, v in settings.items() if v is not None})
@@ -84,6 +88,16 @@ def within_room(route: str, body: Json, refusal: Refused) -> Json | None:
     elif isinstance(body["prompt"], list):
         room -= len(body["prompt"]) + 1
     return body | {limits[0]: room} if 0 < room < body[limits[0]] else None
+
+
+def explain(task: GenerationTask, body: Json, refusal: Refused) -> Refused:
+    """The refusal, which may be of a token limit that the user never gave."""
+    if task.max_tokens is not None or "max_tokens" not in body or "token" not in str(refusal):
+        return refusal
+    return Refused(
+        f"{str(refusal).rstrip('.')}. The task has no max_tokens, so the worker asked for "
+        f"{body['max_tokens']}, since the server would stop early. If that is too many, set it."
+    )
 
 
 def _is_plain(task: GenerationTask) -> bool:

@@ -13,25 +13,30 @@ from scaffold.workers.remote.profiles import Profile
 from scaffold.workers.remote.reply import read_logprobs, share_out
 from scaffold.workers.remote.request import COMPLETIONS, refuse
 from scaffold.workers.remote.template import Template
+from scaffold.workers.remote.vocabulary import Vocabulary
 
 
 class Scorer:
     def __init__(
-        self, model: str, connection: Connection, profile: Profile, template: Template
+        self,
+        model: str,
+        connection: Connection,
+        profile: Profile,
+        template: Template,
+        vocabulary: Vocabulary,
     ) -> None:
         self._model = model
         self._connection = connection
         self._profile = profile
         self._tokenize = template.tokenize
+        self._vocabulary = vocabulary
 
     async def score(self, task: ScoreTask) -> Score:
         if not self._profile.score:
             raise refuse(self._profile, "a ScoreTask")
         # As token ids, or a token could straddle the end of the prompt.
         prompt = await self._prompt_ids(task)
-        scored = task.continuation
-        if isinstance(scored, str):
-            scored = await self._tokenize(prompt=scored, add_special_tokens=False)
+        scored = await self._continuation_ids(task)
         ids = prompt + scored
         reply = await self._post(COMPLETIONS, prompt=ids, echo=True, logprobs=1, max_tokens=1)
         tokens = read_logprobs(reply["choices"][0].get("logprobs"), 0)[len(prompt) : len(ids)]
@@ -49,6 +54,7 @@ class Scorer:
             raise refuse(self._profile, "a RewardTask")
         asked = GenerationTask(prompt=task.prompt).messages
         chat: list[Message] = [*asked, {"role": "assistant", "content": task.response}]
+        chat = await self._vocabulary.plain_chat(chat)
         classify = self._connection.beside_api("classify")
         if self._profile.reward == "classify_chat":
             reply = await self._post(classify, messages=chat, use_activation=False)
@@ -58,8 +64,8 @@ class Scorer:
             reply = await self._post(classify, input_ids=ids)
             logits, name = reply["embedding"], None
         else:
-            query = "\n\n".join(str(message["content"]) for message in asked)
-            reply = await self._post("/rerank", query=query, documents=[task.response])
+            query = "\n\n".join(str(message["content"]) for message in chat[:-1])
+            reply = await self._post("/rerank", query=query, documents=[chat[-1]["content"]])
             score = reply["results"][0]["relevance_score"]
             # Some rerankers give a logit here and some a probability, and the reply does not say.
             is_logit = not 0 <= score <= 1
@@ -71,10 +77,21 @@ class Scorer:
         if not ids and not task.raw:
             chat = GenerationTask(prompt=task.prompt, system=task.system).messages
             # Without add_generation_prompt, which SGLang refuses unless the template is Jinja.
-            return await self._tokenize(messages=chat)
+            return await self._tokenize(messages=await self._vocabulary.plain_chat(chat))
         if task.system is not None or not (ids or isinstance(task.prompt, str)):
             raise Refused("A raw prompt is text or token ids, with no system message.")
         return ids or await self._tokenize(prompt=task.prompt)
+
+    async def _continuation_ids(self, task: ScoreTask) -> list[int]:
+        if not isinstance(task.continuation, str):
+            return task.continuation
+        pieces = [task.continuation]
+        if not task.raw and not any(isinstance(item, int) for item in task.prompt):
+            pieces = await self._vocabulary.plain_pieces(task.continuation)
+        ids = []
+        for piece in pieces:
+            ids += await self._tokenize(prompt=piece, add_special_tokens=False)
+        return ids
 
     async def _post(self, route: str, **body: Any) -> Any:
         return await self._connection.fetch(route, {"model": self._model, **body})

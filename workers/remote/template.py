@@ -7,6 +7,7 @@ from scaffold.core.tasks import GenerationTask
 from scaffold.core.text import THOUGHT_MARKS, after_template
 from scaffold.workers.remote.connection import Connection, Json
 from scaffold.workers.remote.errors import NotFound, Refused
+from scaffold.workers.remote.ollama import Ollama
 from scaffold.workers.remote.profiles import Profile
 from scaffold.workers.remote.request import CHAT
 
@@ -15,10 +16,13 @@ _END_TOKENS = 8  # Enough to hold a mark that opens a thought.
 
 
 class Template:
-    def __init__(self, model: str, connection: Connection, profile: Profile) -> None:
+    def __init__(
+        self, model: str, connection: Connection, profile: Profile, ollama: Ollama
+    ) -> None:
         self._model = model
         self._connection = connection
         self._profile = profile
+        self._ollama = ollama
         self._probing = asyncio.Lock()
         self._takes_tools: bool | None = None
 
@@ -29,8 +33,8 @@ class Template:
     async def continuing(self, task: GenerationTask) -> tuple[str | list[int], str]:
         """The task's chat and prefix as one raw prompt, and the answer so far."""
         chat = _chat(task)
-        if self._profile.render == "apply-template":
-            text = (await self._post("apply-template", **chat))["prompt"]
+        if self._profile.render != "tokenize":
+            text = await self._render(task)
             mark, rest = after_template(text, task.prefix or "")
             return text + rest, mark + rest
         # As ids, since not every tokenizer reads its own special tokens back from text.
@@ -52,6 +56,16 @@ class Template:
             return task
         return task.model_copy(update={"prefix": after_template(end["text"], task.prefix)[1]})
 
+    async def check_last_turn(self, body: Json) -> None:
+        """Find out whether Ollama's template continues a last assistant turn, or ends it."""
+        prefix = body["messages"][-1]["content"]
+        if not (await self._ollama.render(body)).rstrip().endswith(prefix.strip()):
+            raise Refused(
+                "The model's template on Ollama would start a new turn after prefix. Drop the "
+                "task's tools, json_schema or images, or give the model a TEMPLATE that leaves "
+                "a last assistant turn open."
+            )
+
     async def check_tools(self, tools: list[Json]) -> None:
         """Find out, once, whether tools make the prompt any longer."""
         async with self._probing:
@@ -68,6 +82,13 @@ class Template:
                 "The server would ignore tools, since the model's chat template has no place for "
                 "them. Serve the model with a template that has, or use LocalWorker."
             )
+
+    async def _render(self, task: GenerationTask) -> str:
+        if self._profile.render == "ollama":
+            # With the task's own options, or Ollama would load the model again for each request.
+            chat = {"model": self._model, "messages": task.messages}
+            return await self._ollama.render(chat | (task.extra_body or {}))
+        return str((await self._post("apply-template", **_chat(task)))["prompt"])
 
     async def _post(self, route: str, **fields: Any) -> Any:
         body = {"model": self._model, **fields}

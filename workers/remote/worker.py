@@ -1,8 +1,10 @@
 """Any OpenAI-compatible server as a worker.
 
 `profiles` says what each kind of server honours. By it, `request` turns a task into a body,
-`connection` carries that, and `reply` turns the chunks into tokens and a result. This module adds
-what spans several tries: the cap on requests, the deadline and the retries.
+`connection` carries that, and `reply` turns the chunks into tokens and a result. On the way,
+`vocabulary` keeps a chat's text from making turns, and `llama_cpp` and `ollama` make up for their
+servers' defaults. This module adds what spans several tries: the cap on requests, the deadline and
+the retries.
 """
 
 import asyncio
@@ -21,13 +23,17 @@ from scaffold.core.results import Generation
 from scaffold.core.tasks import GenerationTask, RewardTask, ScoreTask, check_sampling, with_defaults
 from scaffold.core.worker import Worker
 from scaffold.workers.remote import request
-from scaffold.workers.remote.connection import Connection, Json
+from scaffold.workers.remote.connection import Json
 from scaffold.workers.remote.errors import Expired, NotFound, Refused, Transient
-from scaffold.workers.remote.profiles import PROFILES, Profile, recognise
+from scaffold.workers.remote.lines import LineConnection
+from scaffold.workers.remote.llama_cpp import LlamaSampling
+from scaffold.workers.remote.ollama import Ollama
+from scaffold.workers.remote.profiles import PROFILES, Profile, recognise, recognise_routes
 from scaffold.workers.remote.reply import Reply
 from scaffold.workers.remote.retries import Retries
 from scaffold.workers.remote.scoring import Scorer
 from scaffold.workers.remote.template import Template
+from scaffold.workers.remote.vocabulary import Vocabulary
 from scaffold.workers.resume import Items, Resumable
 
 logger = logging.getLogger("scaffold")
@@ -71,7 +77,7 @@ class OpenAIWorker(Worker):
             raise ConfigError(f"server must be one of {', '.join(PROFILES)}, not {server!r}.")
         self.defaults = check_sampling("OpenAIWorker's defaults", defaults or {})
         self._model = model
-        self._connection = Connection(base_url, api_key, client)
+        self._connection = LineConnection(base_url, api_key, client)
         self._server = server or ("openai" if self._connection.is_openai else None)
         self._max_concurrency = max_concurrency
         self._timeout = timeout
@@ -93,8 +99,13 @@ class OpenAIWorker(Worker):
             raise
         self._connection.keep_alive = self._profile.keep_alive
         self._connection.needs_v1 = self._profile.needs_v1
-        self._template = Template(self._model, self._connection, self._profile)
-        self._scorer = Scorer(self._model, self._connection, self._profile, self._template)
+        model, connection, profile = self._model, self._connection, self._profile
+        ollama = Ollama(model, connection)
+        self._send = ollama.stream if profile.name == "ollama" else connection.stream
+        self._llama = LlamaSampling(model, connection) if profile.name == "llama.cpp" else None
+        self._vocabulary = Vocabulary(model, connection, profile)
+        self._template = Template(model, connection, profile, ollama)
+        self._scorer = Scorer(model, connection, profile, self._template, self._vocabulary)
 
     async def stop(self) -> None:
         await self._connection.close()
@@ -145,9 +156,13 @@ class OpenAIWorker(Worker):
         return result
 
     async def _stream(self, task: GenerationTask) -> Items:
-        route, body, prompt_end = await self._request(task, self._profile)
-        reply = Reply(task, current_progress.get() or Progress(), prompt_end)
-        async with aclosing(self._chunks(route, body)) as batches:
+        plain = await self._vocabulary.plain_task(task)
+        route, body, prompt_end = await self._request(plain, self._profile)
+        if self._llama:
+            body = await self._llama.complete(body)
+        progress = current_progress.get() or Progress()
+        reply = Reply(task, progress, prompt_end, calls_as_text=self._profile.calls_as_text)
+        async with aclosing(self._chunks(task, route, body)) as batches:
             async for chunks in batches:
                 for chunk in chunks:
                     for token in reply.feed(chunk):
@@ -159,19 +174,23 @@ class OpenAIWorker(Worker):
             yield token
         yield result
 
-    async def _chunks(self, route: str, body: Json) -> AsyncGenerator[list[Json], None]:
+    async def _chunks(
+        self, task: GenerationTask, route: str, body: Json
+    ) -> AsyncGenerator[list[Json], None]:
         """`max_tokens` is a cap, as on a local model, though some servers want room for it all."""
         began = False
         try:
-            async with aclosing(self._connection.stream(route, body)) as batches:
+            async with aclosing(self._send(route, body)) as batches:
                 async for chunks in batches:
                     began = True
                     yield chunks
             return
         except Refused as refusal:
-            if began or (fitting := request.within_room(route, body, refusal)) is None:
+            if began:
                 raise
-        async with aclosing(self._connection.stream(route, fitting)) as batches:
+            if (fitting := request.within_room(route, body, refusal)) is None:
+                raise request.explain(task, body, refusal) from None
+        async with aclosing(self._send(route, fitting)) as batches:
             async for chunks in batches:
                 yield chunks
 
@@ -187,6 +206,8 @@ class OpenAIWorker(Worker):
             _, body = request.build(
                 self._model, await self._template.without_second_mark(task), profile
             )
+        if route == request.CHAT and task.prefix and profile.prefix == "turn":
+            await self._template.check_last_turn(body)
         if route == request.COMPLETIONS and "prompt" not in body:
             try:
                 body["prompt"], so_far = await self._template.continuing(task)
@@ -201,12 +222,24 @@ class OpenAIWorker(Worker):
     async def _identify(self) -> Profile:
         if self._server is not None:
             return PROFILES[self._server]
+        profile = recognise(await self._list_models())
+        if profile.name != "generic":
+            return profile
         try:
-            return recognise(await self._connection.fetch("/models"))
+            routes = await self._connection.fetch(self._connection.beside_api("openapi.json"))
+        except WorkerError as error:
+            if isinstance(error, Transient) and error.status is None:
+                raise
+            return profile  # A gateway answers in any way for a route that it does not have.
+        return recognise_routes(routes)
+
+    async def _list_models(self) -> Any:
+        try:
+            return await self._connection.fetch("/models")
         except WorkerError as error:
             if isinstance(error, Transient) and error.status != 500:
                 raise
-            return PROFILES["generic"]  # It keeps no list, or not for this key.
+            return None  # It keeps no list, or not for this key.
 
     def _deadline(self) -> float | None:
         return self._timeout and asyncio.get_running_loop().time() + self._timeout

@@ -39,7 +39,8 @@ from scaffold.server.listener import Listener, bind
 from scaffold.server.service import Limits, Service
 from scaffold.workers import FunctionWorker, LocalWorker
 from scaffold.workers.engine.model.paged import PagedModel
-from scaffold.workers.engine.scheduling.batcher import Batch, Batcher
+from scaffold.workers.engine.scheduling.batch import Batch
+from scaffold.workers.engine.scheduling.batcher import Batcher
 
 CLIENTS, CALLERS = 6, 2
 LONGEST = 500

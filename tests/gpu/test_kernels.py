@@ -9,7 +9,7 @@ import torch
 
 from scaffold.workers.engine.model.attention import PlainKernel, Scoring
 from scaffold.workers.engine.model.plan import make_plan
-from scaffold.workers.engine.scheduling.batcher import Batch, Span
+from scaffold.workers.engine.scheduling.batch import Batch, Span
 from scaffold.workers.engine.scheduling.prefix_tree import DISCARD_SLOT, PAGE, ZERO_SLOT
 from scaffold.workers.engine.scheduling.sequence import Unsupported
 

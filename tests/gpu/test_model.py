@@ -10,7 +10,7 @@ import torch
 from scaffold.workers.engine.model.attention import PlainKernel
 from scaffold.workers.engine.model.paged import PagedModel
 from scaffold.workers.engine.model.twin import make_twin
-from scaffold.workers.engine.scheduling.batcher import Batch, Span
+from scaffold.workers.engine.scheduling.batch import Batch, Span
 from scaffold.workers.engine.scheduling.prefix_tree import PAGE, ZERO_SLOT
 from tests.models import tiny_model
 

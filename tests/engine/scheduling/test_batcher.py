@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from scaffold.workers.engine.model.plan import Tile, make_plan
+from scaffold.workers.engine.model.plan import Planner, Tile, make_plan
 from scaffold.workers.engine.scheduling.admission import Admission
 from scaffold.workers.engine.scheduling.batcher import Batcher
 from scaffold.workers.engine.scheduling.prefix_tree import DISCARD_SLOT, PAGE
@@ -16,15 +16,17 @@ class Model:
 
     def __init__(self, window=0):
         self.window = window
+        self.planner = Planner(window)
         self.pool = {}
         self.rows = []
 
     def __call__(self, batch):
         assert batch.tokens
         self.rows.append(len(batch.tokens))
+        batch.tokens[: len(batch.fed or ())] = batch.fed or ()
         self.pool |= dict(zip(batch.writes, batch.tokens, strict=True))
         self.pool.pop(DISCARD_SLOT, None)
-        self.plan = plan = make_plan(batch, self.window, Tile(rows=5, keys=20))
+        self.plan = plan = self.planner.plan(batch, Tile(rows=5, keys=20))
         seen_by_part = []
         for first_part, parts, first_key, keys, position in plan.blocks.tolist():
             assert first_part == len(seen_by_part)
@@ -97,6 +99,58 @@ def test_every_row_sees_its_own_text_whatever_is_cancelled_or_preempted(seed):
     finish(batcher, lengths)
     batcher.tree.check()
     assert batcher.tree.held_pages == 0
+
+
+@pytest.mark.parametrize("seed", range(60))
+def test_every_row_sees_its_own_text_when_steps_are_scheduled_ahead(seed):
+    rng = random.Random(seed)
+    window = rng.choice([0, 0, 7, 30])
+    batcher = make(pages=rng.choice([8, 11, 200]), chunk=rng.choice([3, 17, 512]), window=window)
+    texts, live, drawn = [[0]], set(), []  # Drawn: a sequence, what its row saw, and its token.
+
+    def feed(places):
+        tokens = [token for _, _, token in drawn]
+        return tokens[places] if isinstance(places, slice) else [tokens[each] for each in places]
+
+    def end(sequence):
+        live.remove(sequence)
+        batcher.remove(sequence)
+
+    for turn in range(2000):
+        if turn < 150 and rng.random() < 0.2:
+            stem = rng.choice(texts)[: rng.randint(1, 60)]
+            sequence = add(batcher, stem + rng.choices(range(3), k=rng.choice([0, 1, 15])))
+            sequence.limit = rng.choice([1, 2, 9, 50])
+            if rng.random() < 0.2:
+                sequence.tokens += rng.choices(range(3), k=sequence.limit - 1)
+            texts.append(sequence.tokens)
+            live.add(sequence)
+        if live and rng.random() < 0.03:
+            end(rng.choice([*batcher.running, *batcher.admission.waiting]))
+        if not live:
+            drawn = []
+            continue
+        seen, reads = (batcher.step_ahead(feed) if drawn else batcher.step()) or ([], [])
+        for sequence, text, token in drawn:
+            if sequence in live:
+                assert text == sequence.tokens[: sequence.wanted + 1][-window:]
+                sequence.answered += 1
+                if sequence.wanted == len(sequence.tokens):
+                    sequence.tokens.append(token)
+                if sequence.answered == sequence.limit:
+                    assert sequence not in dict(reads)  # No step is wasted on a known end.
+                if sequence.answered == sequence.limit or rng.random() < 0.02:
+                    end(sequence)
+        drawn = [(sequence, seen[row], rng.randrange(3)) for sequence, row in reads]
+        batcher.tree.check()
+    assert (live, batcher.tree.held_pages) == (set(), 0)
+
+
+def test_samples_share_a_row_for_as_long_as_they_draw_the_same_tokens():
+    batcher = make()
+    samples = [add(batcher, [1, 2]) for _ in range(3)]
+    finish(batcher, dict.fromkeys(samples, 4), pick=lambda s: s.answered > 1 and s is samples[0])
+    assert batcher.forward.rows == [2, 1, 2, 2]
 
 
 def test_64_samples_hold_one_copy_of_a_long_prompt_and_read_it_together():

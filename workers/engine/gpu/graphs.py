@@ -21,8 +21,8 @@ from scaffold.workers.engine.gpu.capture import Capture, Work, capturing
 from scaffold.workers.engine.gpu.kernels import SECTIONS
 from scaffold.workers.engine.model.attention import Scoring
 from scaffold.workers.engine.model.paged import PagedModel
-from scaffold.workers.engine.model.plan import make_plan
-from scaffold.workers.engine.scheduling.batcher import Batch, Span
+from scaffold.workers.engine.model.plan import ROOM, Planner
+from scaffold.workers.engine.scheduling.batch import Batch, Span
 from scaffold.workers.engine.scheduling.prefix_tree import DISCARD_SLOT, PAGE
 from scaffold.workers.engine.scheduling.sequence import Unsupported
 
@@ -51,6 +51,7 @@ class GraphedModel(PagedModel):
         super().__init__(twin, TritonKernel)
         self.graphs: dict[int, Work] = {}
         self._kinds = sorted({(layer.window, layer.group) for layer in self.layers})
+        self._table_planners = [Planner(window) for window, _ in self._kinds]
         # A graph holds bare addresses, which must stay valid if the user swaps a weight's data.
         self._weights = [weight.detach() for weight in twin.parameters()]
 
@@ -78,16 +79,28 @@ class GraphedModel(PagedModel):
         table, sizes = self._table_of(_padded(batch, rows or len(batch.tokens), rows or outputs))
         if rows and sizes.parts <= _room(rows).parts and len(table) <= len(self._table):
             self._load(table)
+            self._feed(self._table, batch)
             self.graphs[rows]()
             return self._logits[:outputs]
-        return self._run(table.to(self.device, non_blocking=True), sizes)[:outputs]
+        table = table.to(self.device, non_blocking=True)
+        self._feed(table, batch)
+        return self._run(table, sizes)[:outputs]
+
+    def _feed(self, table: Tensor, batch: Batch) -> None:
+        if batch.fed is not None:
+            table[self._inputs_start :][: len(batch.fed)] = batch.fed
+
+    @property
+    def _inputs_start(self) -> int:
+        """Where a table's first section lies: the tokens, positions and outputs."""
+        return 2 + len(SECTIONS) * len(self._kinds)
 
     def _table_of(self, batch: Batch) -> tuple[Tensor, _Sizes]:
         rows, longest = len(batch.tokens), max(batch.positions) + 1
         keys = max(_FEWEST_KEYS, -(-longest // _cuts(rows)))
         plans = [
-            make_plan(batch, window, self.kernel.tile(group)._replace(keys=keys))
-            for window, group in self._kinds
+            planner.plan(batch, self.kernel.tile(group)._replace(keys=keys))
+            for planner, (_, group) in zip(self._table_planners, self._kinds, strict=True)
         ]
         arrays = [np.array(batch.tokens + batch.positions + batch.outputs, np.int32)]
         arrays += [section for plan in plans for section in sections(plan)]
@@ -108,14 +121,14 @@ class GraphedModel(PagedModel):
             kernel = TableKernel(table, first, window, sizes.parts, sizes.blocks)
             return kernel(query, key, value, pool, scoring)
 
-        start = 2 + len(SECTIONS) * len(self._kinds)  # Of the first section.
+        start = self._inputs_start
         lengths = [sizes.rows, sizes.rows, sizes.outputs]
         tokens, positions, outputs = table[start : start + sum(lengths)].long().split(lengths)
         return self.forward(tokens, positions, outputs, attend)
 
     def _make_buffers(self, rows: int, slots: int) -> None:
         # A plan lists about every slot in use, and a few numbers for each part.
-        length = len(self._kinds) * (slots + 16 * _room(rows).parts)
+        length = len(self._kinds) * (slots + ROOM * rows + 16 * _room(rows).parts)
         self._table = torch.zeros(length, dtype=torch.int32, device=self.device)
         logits = self(self._probe(1, 1))
         self._logits = logits.new_empty(rows, logits.shape[1])

@@ -3,18 +3,21 @@
 from dataclasses import dataclass
 from typing import Any, Protocol
 
+import numpy as np
 import torch
 from torch import Tensor
 from transformers import AttentionInterface
 
 from scaffold.workers.engine.model.attention import Kernel, Scoring
-from scaffold.workers.engine.model.plan import make_plan
+from scaffold.workers.engine.model.plan import Planner
 from scaffold.workers.engine.model.twin import set_attention
-from scaffold.workers.engine.scheduling.batcher import Batch
+from scaffold.workers.engine.scheduling.batch import Batch
 from scaffold.workers.engine.scheduling.prefix_tree import PAGE
 from scaffold.workers.engine.scheduling.sequence import Unsupported
+from scaffold.workers.engine.transfers import send
 
 _NAME = "scaffold_paged"
+_CACHE_LINE = 64
 
 # What models hand their attention function that does not change its result.
 _HARMLESS = {"dropout", "position_ids", "use_cache", "cache_position", "logits_to_keep"}
@@ -30,6 +33,11 @@ class Layer:
     window: int
     dtype: torch.dtype
     device: torch.device
+
+    @property
+    def kind(self) -> tuple[int, int, torch.device]:
+        """Layers of one kind share a plan."""
+        return self.window, self.group, self.device
 
     @property
     def bytes_per_token(self) -> int:
@@ -56,14 +64,12 @@ class PagedModel:
         self._spread = len({weight.device for weight in twin.parameters()}) > 1
         self.layers = self._survey()
         self.pools: list[Tensor] = []
+        self._planners = {layer.kind: Planner(layer.window) for layer in self.layers}
 
     def allocate(self, pages: int) -> None:
         self.pools = []  # The old ones go first.
         slots = (pages + 1) * PAGE
-        self.pools = [
-            torch.zeros(slots, layer.key_heads, layer.width, dtype=layer.dtype, device=layer.device)
-            for layer in self.layers
-        ]
+        self.pools = [_empty_pool(slots, layer) for layer in self.layers]
 
     def __call__(self, batch: Batch) -> Tensor:
         """The logits of the batch's outputs."""
@@ -74,15 +80,18 @@ class PagedModel:
             query: Tensor, key: Tensor, value: Tensor, window: int, scoring: Scoring
         ) -> Tensor:
             layer, pool = next(layers)
-            kind = (window, layer.group, layer.device)
+            kind = layer.kind
             if kind not in kernels:
-                plan = make_plan(batch, window, self.kernel.tile(layer.group))
+                plan = self._planners[kind].plan(batch, self.kernel.tile(layer.group))
                 kernels[kind] = self.kernel(plan, layer.device)
             return kernels[kind](query, key, value, pool, scoring)
 
-        tokens, positions = torch.tensor([batch.tokens, batch.positions], device=self.device)
         # Some models cannot be asked for no logits at all.
-        outputs = torch.tensor(batch.outputs or [0], device=self.device)
+        inputs = [batch.tokens, batch.positions, batch.outputs or [0]]
+        sent = send(np.concatenate(inputs, dtype=np.int64), self.device)
+        tokens, positions, outputs = sent.split([len(each) for each in inputs])
+        if batch.fed is not None:
+            tokens[: len(batch.fed)] = batch.fed
         return self.forward(tokens, positions, outputs, attend)
 
     def forward(self, tokens: Tensor, positions: Tensor, outputs: Tensor, attend: Attend) -> Tensor:
@@ -113,6 +122,17 @@ class PagedModel:
         if not layers:
             raise Unsupported("it does not use transformers' attention interface")
         return layers
+
+
+def _empty_pool(slots: int, layer: Layer) -> Tensor:
+    shape = (slots, layer.key_heads, layer.width)
+    if layer.device.type != "cpu":
+        return torch.zeros(shape, dtype=layer.dtype, device=layer.device)
+    # NumPy's zeros take memory only where they are written, so the cache grows as it is used.
+    size = slots * layer.bytes_per_token
+    data = np.zeros(size + _CACHE_LINE, np.uint8)
+    aligned = data[-data.ctypes.data % _CACHE_LINE :][:size]
+    return torch.from_numpy(aligned).view(layer.dtype).view(shape)
 
 
 def _attention(

@@ -4,6 +4,9 @@ A block is some rows against a run of keys. Rows of different texts share a bloc
 the texts have the same past. Each block gives a partial result for each of its rows, with the
 log-sum-exp of the scores, and a row's parts merge exactly by those weights. Every kernel, plain
 or tuned, works from this one plan.
+
+From one decode step to the next, only each row's last block changes: it gains one key. So a plan
+leaves room after those blocks, and a `Planner` advances it in place for as long as that lasts.
 """
 
 from array import array
@@ -15,12 +18,14 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from scaffold.workers.engine.scheduling.batcher import Batch, Span
+from scaffold.workers.engine.scheduling.batch import Batch, Span
+from scaffold.workers.engine.scheduling.prefix_tree import ZERO_SLOT
 
 Ints = NDArray[np.int32]
 
 # Fewer shared keys than this are cheaper to read again than to merge.
 _WORTH_SHARING = 24
+ROOM = 32  # The steps for which a plan can be advanced.
 
 
 class Tile(NamedTuple):
@@ -43,12 +48,58 @@ class Plan:
     bounds: Ints
 
 
-def make_plan(batch: Batch, window: int, tile: Tile) -> Plan:
+class Planner:
+    """Plans one kind of layer, step after step. A plan lasts until the next is asked for."""
+
+    _plan: Plan
+    _last_blocks: NDArray[np.intp]  # Of each row.
+
+    def __init__(self, window: int) -> None:
+        self._window = window
+        self._spans: list[Span] | None = None
+        self._room = 0
+
+    def plan(self, batch: Batch, tile: Tile) -> Plan:
+        rows = len(batch.spans)
+        follows = (
+            self._room
+            and batch.spans is self._spans
+            and len(batch.positions) == len(self._plan.positions)
+            and batch.positions[0] == self._plan.positions[0] + 1
+        )
+        if follows:
+            plan, last = self._plan, self._last_blocks
+            plan.positions[:rows] += 1
+            plan.writes[:] = batch.writes
+            plan.keys[plan.blocks[last, 2] + plan.blocks[last, 3]] = plan.writes[:rows]
+            plan.blocks[last, 3] += 1
+            self._room -= 1
+        else:
+            decodes = rows == batch.spans[-1].end_row
+            self._spans, self._room = batch.spans, ROOM if decodes else 0
+            self._plan = plan = make_plan(batch, self._window, tile, self._room)
+            last_parts = plan.parts[plan.bounds[1 : rows + 1] - 1]
+            self._last_blocks = np.searchsorted(plan.blocks[:, 0], last_parts)
+        return plan
+
+
+def make_plan(batch: Batch, window: int, tile: Tile, room: int = 0) -> Plan:
+    """`room` is the number of unused keys that follow each row's own."""
     positions = batch.positions
     blocks: list[tuple[int, int, int, int, int]] = []
     rows: list[int] = []
-    keys = array("i")
+    keys, unused = array("i"), array("i", [ZERO_SLOT] * room)
     for spans, start, end in _segments(batch.spans):
+        row, end_row, slots = spans[0]
+        if len(spans) == end_row - row == 1:  # Most are one row's own keys, so this is kept short.
+            start = max(start, positions[row] - window + 1) if window else start
+            for first in range(start, end, tile.keys):
+                count = min(tile.keys, end - first)
+                blocks.append((len(rows), 1, len(keys) + first - start, count, first))
+                rows.append(row)
+            keys += slots[start:end]
+            keys += unused
+            continue
         seeing = [
             row
             for span in spans
@@ -60,7 +111,7 @@ def make_plan(batch: Batch, window: int, tile: Tile) -> Plan:
         if window:
             start = max(start, min(positions[row] for row in seeing) - window + 1)
         offset = len(keys) - start
-        keys += spans[0].slots[start:end]
+        keys += slots[start:end]
         for index in range(0, len(seeing), tile.rows):
             group = seeing[index : index + tile.rows]
             places = [positions[row] for row in group]
@@ -91,6 +142,9 @@ def _segments(spans: list[Span]) -> Iterator[tuple[list[Span], int, int]]:
     stack = [(spans, 0)]
     while stack:
         group, start = stack.pop()
+        if len(group) == 1:
+            yield group, start, len(group[0].slots)
+            continue
         end = _shared_length(group)
         branches: dict[int, list[Span]] = {}
         ended = []

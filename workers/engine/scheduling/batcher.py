@@ -1,39 +1,27 @@
 """Chooses the tokens of each step: decode for all who run, and a chunk of prefill.
 
 A token is computed if it is new to the tree or its logits are wanted, and then once for all who
-need it. So samples that arrive together share their prefill, down to the last token's logits.
+need it. So samples that arrive together share their prefill, down to the last token's logits, and
+go on sharing rows for as long as they draw the same tokens. A sequence whose text has become its
+own moves to the `Lanes`.
+
+A step can also be scheduled before the last one's tokens are known. Those tokens are *pending*.
+Sequences with a pending token cannot be compared, so they all move to the lanes at once.
 """
 
 from array import array
+from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
 from scaffold.workers.engine.scheduling.admission import Admission
+from scaffold.workers.engine.scheduling.batch import Batch, Span
+from scaffold.workers.engine.scheduling.lanes import Lanes
 from scaffold.workers.engine.scheduling.prefix_tree import DISCARD_SLOT, PAGE, Cursor, PrefixTree
-from scaffold.workers.engine.scheduling.sequence import Read, Sequence
+from scaffold.workers.engine.scheduling.sequence import Feed, Read, Sequence
 
 if TYPE_CHECKING:
     from torch import Tensor
-
-
-class Span(NamedTuple):
-    """Neighbouring rows of a batch that belong to one text, whose tokens are in `slots`."""
-
-    first_row: int
-    end_row: int
-    slots: "array[int]"
-
-
-@dataclass(slots=True)
-class Batch:
-    """One packed forward pass, with a row for each token."""
-
-    tokens: list[int] = field(default_factory=list)
-    positions: list[int] = field(default_factory=list)
-    writes: list[int] = field(default_factory=list)  # The slot for each row's key and value.
-    spans: list[Span] = field(default_factory=list)
-    outputs: list[int] = field(default_factory=list)  # The rows whose logits are wanted.
 
 
 class Batcher:
@@ -47,32 +35,35 @@ class Batcher:
         self.admission = admission
         self.running: dict[Sequence, Cursor] = {}  # Oldest first.
         self.computed_prompt_tokens = 0
-        self._begin()
+        self._lanes = Lanes({})
+        self._batch = Batch()
+        self._reads: list[Read] = []
 
     def add(self, sequence: Sequence) -> None:
         self.admission.add(sequence)
 
     def remove(self, sequence: Sequence) -> None:
         if sequence in self.running:
-            self.tree.release(self.running.pop(sequence))
+            self._release(sequence)
         else:
             del self.admission.waiting[sequence]
         if not self.running and not self.admission.waiting:  # Memory may be back next time.
             self.admission.relax()
 
     def step(self) -> "tuple[Tensor, list[Read]]":
-        self.admission.count_step()
-        self._begin()
-        for sequence in list(self.running):
-            self._place(sequence)
-        while self._prefill_left > 0 and not self._preempted and self._admit():
-            pass
+        self._schedule_all(None)
         return self.forward(self._batch), self._reads
+
+    def step_ahead(self, feed: Feed) -> "tuple[Tensor, list[Read]] | None":
+        """Like `step`, while the last step's tokens are pending. None if nothing can run yet."""
+        self._schedule_all(feed)
+        return (self.forward(self._batch), self._reads) if self._batch.tokens else None
 
     def recover(self, out_of_memory: bool) -> list[Sequence]:
         """The tree lists tokens that the failed step never computed, so it is emptied."""
         sequences = list(self.running)
         self.running.clear()
+        self._lanes = Lanes({})
         self.tree.clear()
         rows = len(self._batch.tokens)
         if not out_of_memory or (len(sequences) == 1 and rows <= 1):
@@ -87,13 +78,75 @@ class Batcher:
     def load(self) -> tuple[int, int, int]:
         return len(self.running), len(self.admission.waiting), self.tree.held_pages
 
-    def _begin(self) -> None:
-        self._batch = Batch()
-        self._reads: list[Read] = []
+    def _schedule_all(self, feed: Feed | None) -> None:
+        self.admission.count_step()
+        last_reads = self._reads
+        self._pending = Counter(read.sequence for read in last_reads) if feed else Counter()
         self._prefill_left = self.admission.chunk
-        self._preempted = False
+        self._is_short = False  # Of pages, so that nobody may start.
         self._row_of_slot: dict[int, int] = {}
         self._output_of_row: dict[int, int] = {}
+
+        lanes = self._arrange_lanes(ahead=feed is not None)
+        self._batch = batch = lanes.advance(self.tree)
+        self._reads = lanes.reads
+        if feed is None:
+            batch.tokens = [sequence.tokens[-1] for sequence in lanes.members]
+        elif last_reads is lanes.reads:
+            batch.fed = feed(slice(None))
+        elif lanes.members:
+            places = {sequence: place for place, (sequence, _) in enumerate(last_reads)}
+            batch.fed = feed([places[sequence] for sequence in lanes.members])
+
+        if len(self.running) > len(lanes.members):
+            for sequence in [each for each in self.running if each not in lanes.members]:
+                self._place(sequence)
+        while self._prefill_left > 0 and not self._is_short and self._admit():
+            pass
+
+    def _arrange_lanes(self, *, ahead: bool) -> Lanes:
+        """The last step's lanes if they can all go on, and else new ones. They get pages first."""
+        lanes = self._lanes
+        if len(self.running) > len(lanes.members) or lanes.steps_left <= 0:
+            for sequence in self._ready_for_lanes(ahead):
+                self.tree.detach(self.running[sequence])
+            lanes = self._new_lanes()
+        while lanes.pages_needed > self.tree.available_pages:
+            self._make_room()
+            lanes = self._new_lanes()
+        return lanes
+
+    def _ready_for_lanes(self, ahead: bool) -> list[Sequence]:
+        """Those in the tree that lack only their newest token, and share it with nobody."""
+        by_text: dict[object, list[Sequence]] = {}
+        for sequence, cursor in self.running.items():
+            if cursor.left_at is None and self._steps_left(sequence) > 0:
+                stored, known = len(cursor.slots), len(sequence.tokens)
+                if ahead and stored == known == self._wanted(sequence):
+                    by_text[sequence] = [sequence]
+                elif not ahead and sequence.answered and stored == known - 1 == sequence.wanted:
+                    by_text.setdefault((cursor.slots[-1], sequence.tokens[-1]), []).append(sequence)
+        return [alike[0] for alike in by_text.values() if len(alike) == 1]
+
+    def _new_lanes(self) -> Lanes:
+        members = {
+            sequence: cursor
+            for sequence, cursor in self.running.items()
+            if cursor.left_at is not None and self._steps_left(sequence) > 0
+        }
+        self._lanes = Lanes(members, min(map(self._steps_left, members), default=0))
+        return self._lanes
+
+    def _wanted(self, sequence: Sequence) -> int:
+        return sequence.wanted + self._pending.get(sequence, 0)
+
+    def _steps_left(self, sequence: Sequence) -> int:
+        return sequence.limit - sequence.answered - self._pending.get(sequence, 0)
+
+    def _release(self, sequence: Sequence) -> None:
+        self.tree.release(self.running.pop(sequence), sequence.tokens)
+        if sequence in self._lanes.members:
+            self._lanes = Lanes({})
 
     def _admit(self) -> bool:
         sequence = self.admission.next(len(self.running))
@@ -113,13 +166,15 @@ class Batcher:
 
     def _place(self, sequence: Sequence) -> None:
         while sequence in self.running and not self._schedule(sequence):
+            if next(reversed(self.running)) in self._lanes.members:
+                self._is_short = True  # The newest has its row already, so this one waits.
+                return
             self._make_room()
 
     def _make_room(self) -> None:
         """Preempt the newest sequence, which has no rows in this step yet."""
-        self._preempted = True
-        sequence, cursor = self.running.popitem()
-        self.tree.release(cursor)
+        self._is_short = True
+        self._release(sequence := next(reversed(self.running)))
         if self.running:
             self.admission.put_back([sequence])
         else:  # It fits alone, but not on a path of half-used pages that others left.
@@ -128,7 +183,9 @@ class Batcher:
 
     def _schedule(self, sequence: Sequence) -> bool:
         """Add the sequence's next tokens to the batch. False if there is no page for them."""
-        cursor, tokens, wanted = self.running[sequence], sequence.tokens, sequence.wanted
+        cursor, tokens, wanted = self.running[sequence], sequence.tokens, self._wanted(sequence)
+        if wanted == len(tokens):  # Its next token is pending, or it needs no more.
+            return True
         self.tree.follow(cursor, tokens, wanted)
         start = len(cursor.slots)
         end = len(tokens)
@@ -147,7 +204,9 @@ class Batcher:
         return True
 
     def _add_rows(self, sequence: Sequence, slots: "array[int]", start: int, new: int) -> None:
-        batch, wanted = self._batch, sequence.wanted
+        batch, wanted = self._batch, self._wanted(sequence)
+        if self._reads is self._lanes.reads:  # The lanes keep their own lists for the next step.
+            self._reads, batch.spans = self._reads.copy(), batch.spans.copy()
         first_row = len(batch.tokens)
         for position in range(start, len(slots)):
             slot = slots[position]

@@ -1,5 +1,7 @@
 """A text on its way through the model, and the contract of what runs it."""
 
+import sys
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple, Protocol
 
@@ -14,6 +16,7 @@ class Sequence:
     id: int
     tokens: list[int]
     prompt_length: int
+    limit: int = sys.maxsize  # The most tokens that it may be given after the prompt.
     answered: int = 0  # Tokens after the prompt that were sampled or scored.
     prefilled: int = 0  # Prompt tokens that were computed for this sequence, not found cached.
 
@@ -34,6 +37,10 @@ class Read(NamedTuple):
     row: int
 
 
+Feed = Callable[[list[int] | slice], "Tensor"]
+"""Gives the tokens that are being drawn for some of the last step's reads, still on the device."""
+
+
 class Unsupported(Exception):
     """A runner cannot run this model exactly. The message says why."""
 
@@ -48,7 +55,10 @@ class Runner(Protocol):
     def remove(self, sequence: Sequence) -> None: ...
 
     def step(self) -> "tuple[Tensor, list[Read]]":
-        """The logits last until the next step. A scored sequence may have several reads."""
+        """The logits last until the next step. A scored sequence may have several reads.
+
+        A step that reads what the last one read returns the same list.
+        """
 
     def recover(self, out_of_memory: bool) -> list[Sequence]:
         """Empty the cache after a fault. Return the sequences that were dropped, not requeued."""

@@ -26,7 +26,8 @@ from scaffold.workers.engine.engine import Engine, load_model
 from scaffold.workers.engine.messages import Update
 from scaffold.workers.engine.model.weights import load_weights
 from scaffold.workers.engine.options import Options
-from scaffold.workers.engine.scheduling.batcher import Batch, Batcher
+from scaffold.workers.engine.scheduling.batch import Batch
+from scaffold.workers.engine.scheduling.batcher import Batcher
 from scaffold.workers.engine.scheduling.sequence import Runner
 from scaffold.workers.pretrained import Loaded, from_pretrained, whereabouts
 

@@ -1,15 +1,11 @@
 """A Python function as a worker."""
 
 import asyncio
-import functools
-import hashlib
-import inspect
 import reprlib
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Mapping
 from contextvars import Context
 from itertools import islice
-from types import CodeType
 from typing import Any
 
 from scaffold.core.errors import ConfigError, WorkerError, check_count
@@ -29,8 +25,12 @@ class FunctionWorker(Worker):
             on batches, so that the next batch fills while this one runs.
         batch_size: `fn` takes a list of up to this many tasks, and returns their results in
             order. An exception in that list fails its task alone.
-        name: The fingerprint. By default that is the function's name and code.
+        name: The fingerprint. By default that is a hash of `fn` and of all that it reaches.
     """
+
+    _not_in_fingerprint = (
+        *Worker._not_in_fingerprint, "_slots", "_batch_size", "_threads", "_queue", "_jobs",
+    )  # fmt: skip
 
     def __init__(
         self,
@@ -48,13 +48,8 @@ class FunctionWorker(Worker):
         self._is_async = is_async(fn)
         self._slots = max_concurrency or (1 if batch_size else None)
         self._batch_size = batch_size
-        # Now, since calls may change a partial's arguments or a default list.
-        self._fingerprint = _identify(fn) if name is None else name
+        self._given_fingerprint = name
         self._reset()
-
-    @property
-    def fingerprint(self) -> str:
-        return self._fingerprint
 
     async def start(self) -> None:
         self._reset()  # A forked child inherits its parent's queue.
@@ -142,24 +137,3 @@ def _as_result(task: object, value: Any) -> Any:
     if isinstance(task, RewardTask) and hasattr(value, "__float__"):  # NumPy and torch too.
         return as_reward(value)
     return value
-
-
-def _identify(fn: Any) -> str:
-    if isinstance(fn, functools.partial):
-        return f"{_identify(fn.func)}-{_digest((fn.args, sorted(fn.keywords.items())))}"
-    function = inspect.unwrap(fn) if inspect.isroutine(fn) else type(fn).__call__
-    code = (getattr(function, "__code__", None), getattr(function, "__defaults__", None))
-    return f"{function.__qualname__}-{_digest(code)}"
-
-
-def _digest(value: object) -> str:
-    """A hash that ignores addresses, file names, line numbers and the order within sets."""
-    if isinstance(value, CodeType):
-        text = _digest((value.co_code, value.co_consts, value.co_names))
-    elif isinstance(value, tuple | list):
-        text = ",".join(map(_digest, value))
-    elif isinstance(value, set | frozenset):
-        text = ",".join(sorted(map(_digest, value)))
-    else:
-        text = ascii(value).split(" at 0x")[0] if not isinstance(value, str) else ascii(value)
-    return hashlib.blake2b(text.encode(), digest_size=8).hexdigest()

@@ -8,12 +8,16 @@ import sys
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
 from functools import partial
+from itertools import pairwise
+from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
 import anyio
 
 from scaffold.core.errors import ConfigError, WorkerError, check_seconds, describe
+from scaffold.core.identity.files import digest_files, module_files
+from scaffold.core.identity.walk import SECRET_NAME
 from scaffold.core.tasks import ToolCallTask, ToolListTask
 from scaffold.core.tools import Schema, to_json, tool_schema
 from scaffold.core.worker import Worker
@@ -56,6 +60,7 @@ class MCPWorker(Worker):
     ) -> None:
         check_seconds("connect_timeout", connect_timeout)
         self._transport: Callable[[], Transport]
+        self._files: list[Path] = []
         if isinstance(server, str) and server.startswith(("http://", "https://")):
             if env is not None or cwd is not None:
                 raise ConfigError("env and cwd are for a command, and this MCP server is a URL.")
@@ -67,20 +72,29 @@ class MCPWorker(Worker):
                 raise ConfigError("MCPWorker takes a command, or a URL with optional headers.")
             self._name = words[0]
             folder = None if cwd is None else os.fspath(cwd)
+            self._files = _files_of(words, Path(folder or ""))
             variables = {name: str(value) for name, value in (env or {}).items()}
             command = StdioServerParameters(
                 command=words[0], args=words[1:], env=variables, cwd=folder
             )
             # A notebook's sys.stderr is no file that a child could inherit.
             self._transport = partial(stdio_client, command, sys.__stderr__ or sys.stderr)
-        self._digest = hashlib.blake2b(ascii((server, env, cwd)).encode(), digest_size=8)
+        self._digest = _digest((server, env, cwd))
+        self._headers = sorted(
+            pair for pair in (headers or {}).items() if not SECRET_NAME.fullmatch(pair[0])
+        )
+        self._launched: list[str] = []  # The files' hashes when the server last started.
         self._timeout = connect_timeout
         self._link: _Link | None = None
         self._stopped = False
 
     @property
     def fingerprint(self) -> str:
-        return f"mcp-{self._digest.hexdigest()}"
+        files = digest_files(self._files)
+        if self._link is not None and not self._link.ended and files != self._launched:
+            files += self._launched  # The server may run the old code and read the new data.
+        more = [*files, *self._headers]
+        return f"mcp-{self._digest}-{_digest(more)}" if more else f"mcp-{self._digest}"
 
     async def start(self) -> None:
         self._link = None  # A forked child inherits its parent's.
@@ -137,6 +151,7 @@ class MCPWorker(Worker):
     async def _connect(self) -> tuple["_Link", Client]:
         while not self._stopped:
             if self._link is None or self._link.ended:
+                self._launched = digest_files(self._files)
                 self._link = _Link(self._transport(), self._timeout)
             link = self._link
             await link.settled.wait()
@@ -190,6 +205,19 @@ class _Link:
         finally:
             self.ended = True
             self.settled.set()
+
+
+def _digest(value: object) -> str:
+    return hashlib.blake2b(ascii(value).encode(), digest_size=8).hexdigest()
+
+
+def _files_of(words: list[str], folder: Path) -> list[Path]:
+    """The files that a command may run or read: its words, and the module after `-m`."""
+    files = [folder / word.rpartition("=")[2] for word in words]
+    for flag, module in pairwise(words):
+        if flag == "-m":
+            files += module_files(f"{module}.__main__", folder)
+    return [file for file in files if file != Path(sys.executable)]
 
 
 def _split(command: str) -> list[str]:

@@ -11,7 +11,7 @@ from typing import Any
 
 from scaffold.core.errors import ConfigError, WorkerError, describe
 from scaffold.core.tasks import ToolCallTask
-from scaffold.core.worker import Lifecycle, Worker, stop_worker
+from scaffold.core.worker import Worker, start_worker, stop_worker
 from scaffold.workers.resume import Items, Resumable
 
 logger = logging.getLogger("scaffold")
@@ -71,14 +71,21 @@ class WorkerPool(Worker):
     def fingerprint(self) -> str:
         return " | ".join(sorted({replica.worker.fingerprint for replica in self._replicas}))
 
+    def _pooled_workers(self) -> list[Worker]:
+        return [replica.worker for replica in self._replicas]
+
     async def start(self) -> None:
-        starts = (Lifecycle.of(each.worker).start(each.worker) for each in self._replicas)
+        starts = (start_worker(each.worker) for each in self._replicas)
         errors = await asyncio.gather(*starts, return_exceptions=True)
         if errors[0] is not None and all(errors):
             raise errors[0]
         for replica, error in zip(self._replicas, errors, strict=True):
             if error is not None:
                 replica.failed(error)
+        started = self._replicas[
+            errors.index(None)
+        ].worker  # It may have set its defaults just now.
+        self.defaults = {**started.defaults, **self.defaults}
 
     async def stop(self) -> None:
         stops = (stop_worker(replica.worker) for replica in self._replicas)
@@ -90,7 +97,7 @@ class WorkerPool(Worker):
         tried: list[tuple[Replica, Exception]] = []
         while True:
             with self._attempt(task, tried) as worker:
-                await _started(worker)
+                await start_worker(worker)
                 return await worker.run_task(task)
 
     async def stream_task(self, task: Any) -> Items:
@@ -98,7 +105,7 @@ class WorkerPool(Worker):
         stream = Resumable(task)
         while True:
             with self._attempt(task, tried) as worker:
-                await _started(worker)
+                await start_worker(worker)
                 async with aclosing(stream.attempt(worker.stream_task)) as items:
                     async for item in items:
                         yield item
@@ -159,12 +166,6 @@ class WorkerPool(Worker):
         self._turns += 1
         chosen.last_turn = self._turns
         return chosen
-
-
-async def _started(worker: Worker) -> None:
-    life = Lifecycle.of(worker)
-    if not life.ready:
-        await life.start(worker)
 
 
 def _prefix_keys(task: Any) -> list[int]:

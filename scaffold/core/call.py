@@ -3,11 +3,13 @@
 import asyncio
 import reprlib
 from collections.abc import Iterable
+from contextlib import suppress
 from contextvars import Context
 from typing import TYPE_CHECKING, Any
 
 from scaffold.core.errors import BudgetExceeded, ConfigError, WorkerError
 from scaffold.core.frame import Frame, Parent
+from scaffold.core.identity.starting import learns_at_start
 from scaffold.core.progress import Progress, current_progress
 from scaffold.core.request import task_seed
 from scaffold.core.results import NO_USAGE, Generation, Reward, Score, Usage
@@ -23,7 +25,7 @@ from scaffold.core.tasks import (
     with_defaults,
 )
 from scaffold.core.trace import Path, Trace, end_trace
-from scaffold.core.worker import Lifecycle, Worker
+from scaffold.core.worker import Lifecycle, Worker, start_worker
 
 if TYPE_CHECKING:
     from scaffold.core.journal.attempt import Attempt, Entry
@@ -31,11 +33,12 @@ if TYPE_CHECKING:
     from scaffold.core.run import Run
 
 _ONE_CALL = Usage(calls=1)
+_BYTES_A_TOKEN = 4
 _RESULT_TYPES = ((GenerationTask, Generation), (RewardTask, Reward), (ScoreTask, Score))
 
 
 class Call(Frame):
-    __slots__ = ("allowance", "entry", "job", "progress", "task", "trace")
+    __slots__ = ("allowance", "entry", "job", "progress", "saw_start", "task", "trace")
 
     def __init__(
         self, run: "Run", parent: Parent, task: Task[Any], path: Path, above: Trace, branch: Path
@@ -48,6 +51,7 @@ class Call(Frame):
         self.entry: Entry | None = None  # Set under a journal.
         self.job: asyncio.Task[None] | None = None
         self.progress: Progress | None = None  # Set once the job runs.
+        self.saw_start = False  # Whether the worker had started when the entry was found.
 
     def start(self) -> None:
         if not self.live:
@@ -114,15 +118,13 @@ class Call(Frame):
         self.run.call_ended(self)
 
     async def _dispatch(self, progress: Progress) -> Any:
-        run, task = self.run, self.task
+        run = self.run
         tag, worker = self._route()
-        life = Lifecycle.of(worker)
-        if not life.ready:
-            await life.start(worker)
-        if isinstance(task, GenerationTask):
-            self.trace.task = task = self._prepare(task, worker)
-        if run.attempt is not None:
-            self.entry = run.attempt.look_up(self.trace.path, task, worker)
+        if run.turns is None:
+            await start_worker(worker)
+            task = self._look_up(worker)
+        else:
+            task = await self._look_up_unstarted(worker)
         if run.turns is None or self.entry is None:
             result = await self._send(task, tag, worker, progress)
         else:
@@ -132,10 +134,36 @@ class Call(Frame):
                 collection.on_result(task, result)
         return result
 
+    def _look_up(self, worker: Worker) -> Task[Any]:
+        """The task as this worker gets it. Under a journal, this also finds its entry."""
+        task, self.saw_start = self.task, Lifecycle.of(worker).ready
+        if isinstance(task, GenerationTask):
+            self.trace.task = task = self._prepare(task, worker)
+        if self.run.attempt is not None:
+            self.entry = self.run.attempt.look_up(self.trace.path, task, worker)
+        return task
+
+    async def _look_up_unstarted(self, worker: Worker) -> Task[Any]:
+        """A replay needs no running worker, unless only its start tells what it is."""
+        if not Lifecycle.of(worker).ready and learns_at_start(worker):
+            with suppress(Exception):  # If the journal lacks the task, `_send` meets this again.
+                await start_worker(worker)
+        try:
+            return self._look_up(worker)
+        except Exception:  # Its fingerprint may read what its start makes.
+            await start_worker(worker)
+            return self._look_up(worker)
+
     async def _send(self, task: Task[Any], tag: Tag, worker: Worker, progress: Progress) -> Any:
         if self.allowance == 0:
             budget = self.run.settings.token_budget
             raise BudgetExceeded(f"The request's budget of {budget} tokens is spent.")
+        if self.run.turns is not None:
+            await start_worker(worker)
+            if not self.saw_start:  # The start may have changed its fingerprint or defaults.
+                task = self._look_up(worker)
+                if self.entry is not None and self.entry.replays:
+                    return self._replay(task, tag, self.entry)
         self._announce(task, tag)
         streams = self.run.streams
         if isinstance(task, GenerationTask) and (streams or task.stop_when is not None):
@@ -144,6 +172,8 @@ class Call(Frame):
         else:
             result = await worker.run_task(task)
         self.trace.usage = self._usage_of(result, progress)
+        if self.run.budget is not None and isinstance(result, Generation):
+            self.trace.usage = _never_free(self.trace.usage, result)
         return self._check(result, worker)
 
     async def _resume(
@@ -170,6 +200,9 @@ class Call(Frame):
             raise
         if not entry.replays:
             return await self._send(task, tag, entry.worker, progress)
+        return self._replay(task, tag, entry)
+
+    def _replay(self, task: Task[Any], tag: Tag, entry: "Entry") -> Any:
         self._announce(task, tag)
         self._recall(tag, entry)
         if self.run.streams and isinstance(task, GenerationTask) and entry.result.raw_text:
@@ -247,3 +280,12 @@ class Call(Frame):
     def _show(self, text: str) -> None:
         if self.live:
             self.run.handle._add_chunk(text, self.branch)
+
+
+def _never_free(usage: Usage, result: Generation) -> Usage:
+    """Text whose tokens nobody counted is charged by its length, or no budget would ever end."""
+    if usage.completion_tokens or not result.raw_text:
+        return usage
+    size = len(result.raw_text.encode(errors="replace"))
+    tokens = len(result.token_ids or result.logprobs or ()) or -(-size // _BYTES_A_TOKEN)
+    return usage.model_copy(update={"completion_tokens": tokens})

@@ -15,6 +15,7 @@ from scaffold.core.tasks import Tag
 from scaffold.core.trace import Trace
 
 if TYPE_CHECKING:
+    from scaffold.core.identity.pins import Pin
     from scaffold.core.journal.file import Journal
     from scaffold.core.scheduler import Scheduler
 
@@ -35,7 +36,7 @@ class ScaffoldingResult:
 
     __slots__ = (  # noqa: RUF023
         "request", "_scheduler", "_settings", "_key", "_journal", "_chunks", "_on_done", "_wakers",
-        "_done", "_output", "_error", "_trace", "_collections", "__weakref__",
+        "_done", "_output", "_error", "_trace", "_collections", "_pin", "__weakref__",
     )  # fmt: skip
 
     def __init__(
@@ -47,7 +48,9 @@ class ScaffoldingResult:
         journal: "Journal | None",
         stream: bool,
         on_done: OnDone | None,
+        pin: "Pin | None",
     ) -> None:
+        self._pin = pin
         self.request = request
         self._scheduler = scheduler
         self._settings = settings
@@ -205,6 +208,9 @@ class ScaffoldingResult:
 
     def _resolve(self, output: Any, error: BaseException | None) -> None:
         self._journal = None  # Or a kept result would keep the file locked.
+        pin, self._pin = self._pin, None
+        if pin is not None:
+            pin.count(-1)  # Before a waiter wakes, whose changes would pass for the worker's own.
         self._output, self._error, self._done = output, error, True
         self._wake()
         if self._on_done is not None:

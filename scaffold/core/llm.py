@@ -4,15 +4,18 @@ import asyncio
 import inspect
 import os
 import threading
-from collections.abc import Generator, Iterable, Mapping
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from concurrent.futures import Future
+from contextlib import AbstractContextManager, contextmanager
 from enum import Enum
+from functools import partial
 from typing import TYPE_CHECKING, Any, Self, overload
 
 from scaffold.core import batch, loop
 from scaffold.core.controller import AnyController, check_controller
 from scaffold.core.errors import ConfigError, check_count
 from scaffold.core.handle import NESTING_HINT, OnDone, ScaffoldingResult
+from scaffold.core.identity.pins import Pin, identified
 from scaffold.core.request import Request, Settings, is_one_prompt, request_key
 from scaffold.core.scheduler import Scheduler
 from scaffold.core.scratch import Occurrences
@@ -113,10 +116,13 @@ class ScaffoldingLlm:
         failure costs only its own slot. By default a terminal gets a progress bar for many.
         """
         loop.refuse_on_loop("generate()", NESTING_HINT)
-        submit = self._submitter(seed, timeout, token_budget, kwargs)
+        submitter = self._submitter(seed, timeout, token_budget, kwargs)
         if not is_one_prompt(prompts):
-            return batch.wait_for_all(self._scheduler, submit, list(prompts), progress)
-        [handle] = submit([prompts], None)
+            prompts = list(prompts)
+            with submitter() as submit:
+                return batch.wait_for_all(self._scheduler, submit, prompts, progress)
+        with submitter() as submit:
+            [handle] = submit([prompts], None)
         try:
             return handle.result()
         finally:
@@ -139,14 +145,21 @@ class ScaffoldingLlm:
         It reads at most four times `max_parallel_requests` prompts ahead of what it has yielded.
         """
         loop.refuse_on_loop("generate_iter()", NESTING_HINT)
-        return batch.iterate(
-            self._scheduler,
-            self._submitter(seed, timeout, token_budget, kwargs),
-            [prompts] if is_one_prompt(prompts) else prompts,
-            window=self._window,
-            ordered=ordered,
-            progress=progress,
-        )
+        submitter = self._submitter(seed, timeout, token_budget, kwargs)
+        source = [prompts] if is_one_prompt(prompts) else prompts
+
+        def results() -> Generator[ScaffoldingResult, None, None]:
+            with submitter() as submit:
+                yield from batch.iterate(
+                    self._scheduler,
+                    submit,
+                    source,
+                    window=self._window,
+                    ordered=ordered,
+                    progress=progress,
+                )
+
+        return results()
 
     def generate_async(
         self,
@@ -162,7 +175,8 @@ class ScaffoldingLlm:
         """Submit one prompt and return its handle at once. With `stream`, iterate over it."""
         if not is_one_prompt(prompt):
             raise ConfigError("generate_async takes one prompt. Call it once for each.")
-        return self._submitter(seed, timeout, token_budget, kwargs, stream)([prompt], None)[0]
+        with self._submitter(seed, timeout, token_budget, kwargs, stream)() as submit:
+            return submit([prompt], None)[0]
 
     def enable_output_task_collection(self) -> None:
         """From now on, results carry the controller's `task_collections`."""
@@ -212,13 +226,13 @@ class ScaffoldingLlm:
         token_budget: int | None,
         kwargs: dict[str, Any],
         stream: bool = False,
-    ) -> batch.Submit:
-        """The function through which one call submits its prompts, at once or bit by bit."""
+    ) -> Callable[[], AbstractContextManager[batch.Submit]]:
+        """Check one call's settings. The call then submits its prompts within a `with`."""
         self._check_open()
         settings = self._settings.override(seed=seed, timeout=timeout, token_budget=token_budget)
         scheduler, journal, seen_in_call = self._scheduler, self._journal, Occurrences()
 
-        def make_handle(prompt: Any, on_done: OnDone | None) -> ScaffoldingResult:
+        def make_handle(prompt: Any, on_done: OnDone | None, pin: Pin | None) -> ScaffoldingResult:
             own, has_seed, arguments = settings, seed is not None, kwargs
             if isinstance(prompt, Request):
                 prompt, arguments = prompt.prompt, {**kwargs, **prompt.kwargs}
@@ -229,16 +243,31 @@ class ScaffoldingLlm:
             if own.seed is not None or journal is not None:
                 key = request_key(prompt, seen_in_call if has_seed else self._seen)
             request = Request(prompt, **arguments)
-            return ScaffoldingResult(scheduler, request, own, key, journal, stream, on_done)
+            return ScaffoldingResult(scheduler, request, own, key, journal, stream, on_done, pin)
 
-        def submit(prompts: list[Any], on_done: OnDone | None) -> list[ScaffoldingResult]:
+        def submit(
+            pin: Pin | None, prompts: list[Any], on_done: OnDone | None
+        ) -> list[ScaffoldingResult]:
             with self._lock:
                 self._check_open()
-                handles = [make_handle(prompt, on_done) for prompt in prompts]
+                handles = [make_handle(prompt, on_done, pin) for prompt in prompts]
+                if pin is not None:
+                    pin.count(len(handles))
                 scheduler.loop.call_soon_threadsafe(scheduler.submit, handles)
             return handles
 
-        return submit
+        @contextmanager
+        def pinned() -> Iterator[batch.Submit]:
+            workers = list(self._workers.values())
+            workers = identified(workers) if journal is None else workers
+            pin = Pin(workers) if workers else None
+            try:
+                yield partial(submit, pin)
+            finally:
+                if pin is not None:
+                    pin.release()
+
+        return pinned
 
     def _check_open(self) -> None:
         if self._pid != os.getpid():

@@ -1,6 +1,5 @@
 """Reads a worker's token stream, for the user who is watching and for `stop_when`."""
 
-import copy
 from collections.abc import Callable
 from contextlib import aclosing
 from dataclasses import replace
@@ -11,6 +10,7 @@ from scaffold.core.errors import WorkerError
 from scaffold.core.progress import Progress
 from scaffold.core.results import Generation, Token
 from scaffold.core.tasks import GenerationTask
+from scaffold.core.watchers import own_copy
 from scaffold.core.worker import Worker
 
 
@@ -22,7 +22,7 @@ async def stream(
     tokens: list[Token],
 ) -> Any:
     """Run the task token by token, adding each to `tokens`, and return its result."""
-    watcher = copy.deepcopy(task.stop_when)
+    watcher = own_copy(task.stop_when)
     started = monotonic()
 
     def is_last(token: Token) -> bool:

@@ -1,13 +1,18 @@
 """The worker contract, and a worker's life on the loop."""
 
 import asyncio
+import re
 from abc import ABC, abstractmethod
-from collections.abc import AsyncGenerator, Mapping
+from collections.abc import AsyncGenerator, Iterable, Mapping
 from types import MappingProxyType
 from typing import Any, Self
 
 from scaffold.core import loop
 from scaffold.core.errors import WorkerError
+
+# Part of the fingerprint itself, so that a pool, a Ray actor or a user's wrapper passes it on.
+_UNKNOWN = re.compile(r" <unknown: (.*?)>(?![.\w])")
+HOW_TO_NAME = "FunctionWorker(fn, name={0!r}), or `fingerprint = {0!r}` in a Worker's class"
 
 
 class Worker(ABC):
@@ -20,6 +25,8 @@ class Worker(ABC):
     defaults: Mapping[str, Any] = MappingProxyType({})
     _lifecycle: "Lifecycle | None" = None
     _stops_unstarted = False  # True where `__init__` takes something that `stop` must free.
+    _given_fingerprint: str | None = None
+    _not_in_fingerprint: tuple[str, ...] = ("_lifecycle", "defaults")
 
     @abstractmethod
     async def run_task(self, task: Any) -> Any:
@@ -37,8 +44,18 @@ class Worker(ABC):
 
     @property
     def fingerprint(self) -> str:
-        """A string that changes when the worker's answers would."""
-        return f"{type(self).__module__}.{type(self).__qualname__}"
+        """A string that changes when the worker's answers would.
+
+        By default it is a hash of the worker's code and attributes, and of all that they reach.
+        """
+        if self._given_fingerprint is not None:
+            return self._given_fingerprint
+        from scaffold.core.identity.pins import default_fingerprint
+
+        return default_fingerprint(self)
+
+    def _pooled_workers(self) -> Iterable["Worker"]:
+        return ()
 
     def shutdown(self) -> None:
         """Stop the worker for good. Safe to call twice."""
@@ -106,6 +123,31 @@ class Lifecycle:
             await asyncio.wait([self._starting])
         if self._starting is not None or worker._stops_unstarted:
             await worker.stop()
+
+
+def unknown(name: str, culprit: str) -> str:
+    """The fingerprint of a worker that cannot be told from another. `name` is random."""
+    return f"{name} <unknown: {culprit}>"
+
+
+def is_unknown(fingerprint: str) -> bool:
+    return bool(culprit_in(fingerprint))
+
+
+def culprit_in(fingerprint: str) -> str:
+    found = _UNKNOWN.search(fingerprint)
+    return found[1] if found else ""
+
+
+def as_name(fingerprint: str) -> str:
+    """The name by which a user vouches that a worker is the one with this fingerprint."""
+    return _UNKNOWN.sub("", fingerprint)
+
+
+async def start_worker(worker: Worker) -> None:
+    life = Lifecycle.of(worker)
+    if not life.ready:
+        await life.start(worker)
 
 
 async def stop_worker(worker: Worker) -> None:

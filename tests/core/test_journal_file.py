@@ -218,3 +218,32 @@ def test_a_full_disk_stops_the_spending_and_loses_nothing(journal):
     *errors, before, after = run_script(script, journal)[0].splitlines()
     assert [error.startswith("Cannot write to the journal") for error in errors] == [True, True]
     assert (before, after) == ("['a', 'b']", "['c']")
+
+
+NO_LOCKS = """
+import errno, fcntl
+def flock(*arguments):
+    raise OSError(errno.{}, "This file system has no locks")
+"""
+
+
+@pytest.mark.parametrize("code", ["ENOSYS", "ENOLCK"])
+def test_without_locks_a_second_run_is_refused_and_a_crash_needs_no_cleaning(
+    journal, monkeypatch, code
+):
+    names, source = {}, NO_LOCKS.format(code)
+    exec(source, names)
+    monkeypatch.setattr("fcntl.flock", names["flock"])
+    script = "fcntl.flock = flock\nllm = ScaffoldingLlm(echo, Puppet(), journal=sys.argv[1])\n"
+    with start_script(f"{source}{script}print('locked')\nsys.stdin.read()", journal) as process:
+        assert process.stdout.readline() == "locked\n"
+        with pytest.raises(ConfigError, match="in use by another run"):
+            run(journal)
+        process.kill()
+    with (
+        ScaffoldingLlm(echo, Puppet(), journal=journal),
+        pytest.raises(ConfigError, match="in use"),
+    ):
+        run(journal)
+    assert len(run(journal)) == 3
+    assert list(journal.parent.iterdir()) == [journal]

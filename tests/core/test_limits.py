@@ -6,6 +6,7 @@ from scaffold import BudgetExceeded, ParallelProcess, Request, ScaffoldingLlm
 from scaffold.controllers import MajorityVote
 from scaffold.core import scratch
 from scaffold.core.request import request_key, task_seed
+from scaffold.workers import FunctionWorker
 from tests.core.helpers import Puppet, echo, run_one, say, sent_back, texts
 
 
@@ -103,3 +104,13 @@ def test_a_vote_over_three_steps_with_a_budget_for_half_has_an_answer():
     assert (result.output.answer, result.output.budget_exceeded) == ("42", True)
     assert len(result.output.candidates) >= 10
     assert result.usage.completion_tokens == 1500
+
+
+def test_a_bare_string_counts_against_the_budget():
+    def forever(prompt):
+        for _ in range(100):
+            yield say(prompt, max_tokens=10)
+
+    result = run_one(forever, FunctionWorker(lambda task: "four" * 10), token_budget=30)
+    assert isinstance(result.error, BudgetExceeded)
+    assert (result.usage.calls, result.usage.completion_tokens) == (3, 30)

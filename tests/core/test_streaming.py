@@ -85,3 +85,40 @@ def test_a_stream_without_a_result():
             yield Token(text="a")
 
     assert "without a result" in str(sent_back(say("q", stop_when=After(2)), Forgetful()))
+
+
+def counting_watchers():
+    count, seen, state = 0, [], After(3)
+
+    def rebinds(token):
+        nonlocal count
+        count += 1
+        return count == 3
+
+    return {
+        "nonlocal": rebinds,
+        "helper": lambda token: rebinds(token),
+        "list": lambda token: seen.append(token) or len(seen) == 3,
+        "default": lambda token, own=[]: own.append(token) or len(own) == 3,
+        "object": lambda token: state(token),
+    }
+
+
+@pytest.mark.parametrize("kind", counting_watchers())
+def test_each_sample_has_its_own_copy_of_a_closures_state(kind, tmp_path):
+    tasks, worker = [say("abcdef", stop_when=counting_watchers()[kind])] * 4, Speller()
+    for _ in range(2):
+        assert texts(sent_back(tasks, worker, journal=tmp_path / "run.jsonl")) == ["abc"] * 4
+    assert worker.calls == 4
+
+
+def test_a_flag_that_a_watcher_only_reads_stays_shared():
+    flags = {"stop": False}
+
+    class Flagging(Speller):
+        async def stream_task(self, task):
+            async for item in super().stream_task(task):
+                flags["stop"] = item.text == "c"
+                yield item
+
+    assert sent_back(say("abcdef", stop_when=lambda token: flags["stop"]), Flagging()).text == "abc"

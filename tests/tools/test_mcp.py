@@ -174,3 +174,22 @@ def test_smollm2_calls_a_real_server(smol):
     [node] = [node for node in result.trace.walk() if isinstance(node.task, ToolCallTask)]
     assert node.result == "42"
     assert "42" in result.text
+
+
+def test_an_edited_server_is_not_replayed(tmp_path):
+    (tmp_path / "server.py").write_text(
+        "from mcp.server import MCPServer\nfrom facts import CAPITAL\nserver = MCPServer('atlas')\n"
+        "@server.tool()\ndef capital() -> str:\n    return CAPITAL\nserver.run()\n"
+    )
+
+    def ask(prompt):
+        return (yield ToolCallTask(name="capital"))
+
+    for capital, is_replayed in [("Bonn", False), ("Berlin", False), ("Bonn", True)]:
+        (tmp_path / "facts.py").write_text(f"CAPITAL = {capital!r}")
+        with (
+            MCPWorker([sys.executable, "server.py"], cwd=tmp_path) as tools,
+            ScaffoldingLlm(ask, {"tools": tools}, journal=tmp_path / "run.jsonl") as llm,
+        ):
+            result = llm.generate("")
+        assert (result.text, result.trace.children[0].replayed) == (capital, is_replayed)

@@ -14,9 +14,9 @@ from scaffold.core.plain import NotJson, plain
 from scaffold.core.request import Settings
 from scaffold.core.results import Token
 from scaffold.core.snapshot import outline, snapshot
-from scaffold.core.tasks import CallTask, GenerationTask, Task
+from scaffold.core.tasks import CallTask, GenerationTask, Task, tag_name
 from scaffold.core.trace import Path, Trace
-from scaffold.core.worker import Worker
+from scaffold.core.worker import HOW_TO_NAME, Worker, as_name, culprit_in
 
 
 @dataclass(slots=True)
@@ -70,6 +70,9 @@ class Attempt:
 
     def look_up(self, path: Path, task: Task[Any], worker: Worker) -> Entry:
         entry = self._entry(path, task, worker)
+        if culprit := culprit_in(str(entry.fingerprint)):
+            self._warn_of_worker(task, culprit)
+            return entry
         for order, record in self._earlier.get(entry.key, ()):
             if record["status"] == "cancelled":
                 entry.stopped, entry.record = order, record
@@ -131,7 +134,8 @@ class Attempt:
         if not isinstance(task, CallTask):
             fingerprint = worker.fingerprint
             try:
-                return Entry(worker, codec.task_key(path, task, fingerprint), fingerprint)
+                key = codec.task_key(path, task, as_name(str(fingerprint)))
+                return Entry(worker, key, fingerprint)
             except NotJson as error:
                 self._warn(type(task).__name__, error)
         return Entry(worker, codec.digest([path, type(task).__name__]), None)
@@ -146,6 +150,16 @@ class Attempt:
         start, self._start = self._start, None
         if self._journal is not None:
             self._journal.append(*([] if start is None else [start]), record)
+
+    def _warn_of_worker(self, task: Task[Any], culprit: str) -> None:
+        if self._journal is not None:
+            tag = tag_name(task.worker_tag)
+            self._journal.warn_once(
+                f"worker {tag}",
+                f"The journal replays nothing of the worker for {tag!r}, since it cannot tell "
+                f"whether {culprit} has changed. To allow replay, name the worker: "
+                f"{HOW_TO_NAME.format('v1')}. Change the name whenever its answers would change.",
+            )
 
     def _warn(self, name: str, error: NotJson) -> None:
         if self._journal is not None:

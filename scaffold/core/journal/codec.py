@@ -1,6 +1,5 @@
 """When two tasks are the same, and how a result is stored. Both are part of the format."""
 
-import copy
 import functools
 import hashlib
 import json
@@ -13,6 +12,7 @@ from scaffold.core.results import Generation, Reward, Score, Token
 from scaffold.core.tasks import GenerationTask, Task, tag_name
 from scaffold.core.tools import json_schema_of, tool_schema
 from scaffold.core.trace import Path
+from scaffold.core.watchers import own_copy
 
 
 def digest(data: object) -> str:
@@ -38,7 +38,7 @@ def task_key(path: Path, task: Task[Any], fingerprint: str) -> str:
 
 def cuts_alike(task: GenerationTask, tokens: list[Token], result: Generation) -> bool:
     """Whether the task's watcher ends these tokens just where the recorded one did."""
-    watcher = copy.deepcopy(task.stop_when)
+    watcher = own_copy(task.stop_when)
     cuts = (count for count, token in enumerate(tokens, 1) if watcher and watcher(token))
     return next(cuts, None) == (len(tokens) if result.finish_reason == "stop_when" else None)
 

@@ -164,7 +164,7 @@ class Journal(JournalReader):
 
     def _open(self, undo: contextlib.ExitStack) -> None:
         _open_files.add(self._file)
-        self._lock()
+        self._lock(undo)
         super()._open(undo)
         if self._file.seek(0, os.SEEK_END) > self._size:
             self._file.truncate(self._size)
@@ -180,7 +180,7 @@ class Journal(JournalReader):
         )
         self._syncer.start()
 
-    def _lock(self) -> None:
+    def _lock(self, undo: contextlib.ExitStack) -> None:
         """The system drops this lock with the process, so a crash leaves nothing to clean up."""
         try:
             if sys.platform == "win32":
@@ -193,12 +193,28 @@ class Journal(JournalReader):
 
                 fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except (BlockingIOError, PermissionError):
-            raise ConfigError(
-                f"The journal {self.path} is in use by another run. Wait for that to end "
-                "(in this process, call its shutdown()), or use another file."
+            raise self._in_use() from None
+        except OSError:  # Some cluster file systems have no locks.
+            self._lock_by_marker(undo)
+
+    def _lock_by_marker(self, undo: contextlib.ExitStack) -> None:
+        """The marker names its process and host, so that host takes it over after a crash."""
+        from filelock import SoftFileLock, Timeout
+
+        marker = f"{self.path.resolve()}.lock"
+        try:
+            # Taking over from a dead process can take a second try.
+            undo.enter_context(SoftFileLock(marker, timeout=0.2, thread_local=False))
+        except Timeout:
+            raise self._in_use(
+                f" If it ran on another machine and died, delete {marker}."
             ) from None
-        except OSError as error:  # Some cluster file systems have no locks.
-            logger.warning("Cannot lock %s (%s). Let one run use it at a time.", self.path, error)
+
+    def _in_use(self, more: str = "") -> ConfigError:
+        return ConfigError(
+            f"The journal {self.path} is in use by another run. Wait for that to end "
+            f"(in this process, call its shutdown()), or use another file.{more}"
+        )
 
     def _write(self, line: bytes) -> int:
         """Append a whole line or nothing, and return where it starts."""

@@ -4,7 +4,6 @@ import dataclasses
 import re
 import time
 from collections.abc import Callable, Mapping
-from contextlib import nullcontext
 from pathlib import Path
 from typing import Annotated
 
@@ -25,9 +24,10 @@ from scaffold.cli.options import (
     shared_options,
 )
 from scaffold.cli.terminal import console, note, one_line, reserve_stdout
+from scaffold.core.plain import plain
 from scaffold.runs.evaluation import GRADE_COLUMNS, AnswerKey, Grader, Line, Report
-from scaffold.runs.manifest import read_versioned, write_json
-from scaffold.runs.output import Output, check_paths
+from scaffold.runs.manifest import read_versioned, without_secrets, write_json
+from scaffold.runs.output import Output, check_paths, no_output
 from scaffold.runs.prompts import Prompts
 from scaffold.runs.rows import RESULT_COLUMNS, free_names
 from scaffold.runs.writers import SUFFIXES
@@ -59,10 +59,11 @@ def evaluate(
             if output is not None:
                 _prepare_folder(output, file, methods)
             with open_workers(options) as workers:
+                settings = run_settings(options, workers, template=reading.template)
                 report = Report(
                     input=prompts.name,
                     questions=len(prompts),
-                    settings=run_settings(options, workers, template=reading.template),
+                    settings=without_secrets(plain(settings)),
                     results=_measure(methods, prompts, key, workers, output),
                 )
 
@@ -104,9 +105,9 @@ def _measure(
             open_llm(
                 method.options, method.controller, workers, method.worker_defaults, journal
             ) as llm,
-            out.open() if out else nullcontext(lambda row: None) as write,
+            out.open() if out else no_output(lambda row: None) as (write, stored),
         ):
-            totals = process(llm, prompts, names, write, label, grade=grader.grade)
+            totals = process(llm, prompts, names, write, stored, label, grader=grader)
         seconds = out.manifest.seconds if out else time.monotonic() - started
         lines.append(grader.line(method.name, method.width, totals, seconds))
         note(f"{label}: {grader.correct:,} of {totals.rows:,} right in {seconds:,.1f} s.")

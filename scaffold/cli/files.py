@@ -26,8 +26,9 @@ from scaffold.cli.models import model_name
 from scaffold.cli.options import Options, flag
 from scaffold.cli.terminal import console, note, one_line
 from scaffold.core.errors import describe
-from scaffold.runs.batch import Totals, output_row, passed_over, run_rows
-from scaffold.runs.output import Write
+from scaffold.runs.batch import Totals, output_row, passed_over, run_rows, setback
+from scaffold.runs.evaluation import Grader
+from scaffold.runs.output import Stored, Write
 from scaffold.runs.prompts import Prompts, Row, open_prompts
 from scaffold.runs.records import Format
 from scaffold.runs.rows import result_columns
@@ -96,24 +97,30 @@ def process(
     prompts: Prompts,
     names: Mapping[str, str],
     write: Write,
+    stored: Stored,
     label: str,
     *,
     with_data: bool = False,
     shows_bar: bool = True,
-    grade: Callable[[Row, ScaffoldingResult], dict[str, Any]] | None = None,
+    grader: Grader | None = None,
 ) -> Totals:
-    """Run every row and write it, under a progress bar."""
+    """Run every row, and write and count it, or else the stored one if that is better."""
     totals, troubles = Totals(), _Troubles()
     with (
         _progress_bar(label, len(prompts), shows_bar and sys.stderr.isatty()) as show,
         closing(run_rows(llm, prompts, with_data=with_data)) as finished,
     ):
         for row, result in finished:
-            values = result_columns(result) | (grade(row, result) if grade else {})
+            before = next(stored, None)
+            cause = setback(result, before)
+            if before is None or cause is None:
+                values = result_columns(result) | (grader.grade(row, result) if grader else {})
+            else:
+                values = before | (grader.grade_stored(row, before) if grader else {})
             write(output_row(row, values, names))
-            totals.add(result)
+            totals.add(values)
             show(totals, result)
-            troubles.add(row, result)
+            troubles.add(row, result, cause)
     troubles.sum_up(label)
     return totals
 
@@ -126,9 +133,16 @@ class _Troubles:
     empty: int = 0
     partial: int = 0
     cause: str = ""
+    kept: int = 0
+    setback: str = ""
 
-    def add(self, row: Row, result: ScaffoldingResult) -> None:
+    def add(self, row: Row, result: ScaffoldingResult, setback: str | None) -> None:
+        if setback is not None:
+            self.kept += 1
+            self.setback = self.setback or setback
         if result.error is None:
+            if setback is not None:
+                return
             self.empty += result.output is None
             if (error := passed_over(result)) is not None:
                 self.partial += 1
@@ -138,6 +152,9 @@ class _Troubles:
             report(f"The row at {row.place} failed", result.error)
 
     def sum_up(self, label: str) -> None:
+        if self.kept:
+            rows = f"{self.kept:,} row(s) of {label} keep their stored answers"
+            note(f"Warning: {rows}, since they went worse this time: {self.setback}", "yellow")
         if self.partial:
             rows = f"{self.partial:,} row(s) of {label}"
             note(

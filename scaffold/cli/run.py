@@ -15,7 +15,7 @@ from scaffold.cli.models import open_llm, open_workers
 from scaffold.cli.options import Journal, ManyOptions, OneMethod, Width, shared_options
 from scaffold.cli.terminal import note, reserve_stdout
 from scaffold.runs.batch import takes_data
-from scaffold.runs.output import Output, check_paths
+from scaffold.runs.output import Output, check_paths, no_output
 from scaffold.runs.rows import RESULT_COLUMNS, free_names
 
 
@@ -58,13 +58,15 @@ def run(
         llm = stack.enter_context(
             open_llm(options, chosen.controller, workers, chosen.worker_defaults, journal)
         )
-        write = stack.enter_context(out.open()) if out else partial(print_row, file=stdout)
+        printing = no_output(partial(print_row, file=stdout))
+        write, stored = stack.enter_context(out.open() if out else printing)
         started = time.monotonic()
         totals = process(
             llm,
             prompts,
             names,
             write,
+            stored,
             method,
             with_data=takes_data(chosen.controller),
             shows_bar=out is not None or not stdout.isatty(),  # Rows would run through it.

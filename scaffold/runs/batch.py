@@ -8,12 +8,13 @@ from itertools import tee
 from typing import Any
 
 from scaffold.core.controller import AnyController, Controller
-from scaffold.core.errors import BudgetExceeded, JournalError
+from scaffold.core.errors import BudgetExceeded, JournalError, describe
 from scaffold.core.handle import ScaffoldingResult
 from scaffold.core.llm import ScaffoldingLlm
 from scaffold.core.request import Request
 from scaffold.core.results import NO_USAGE, Usage
-from scaffold.core.tasks import GenerationTask, RewardTask, ScoreTask
+from scaffold.core.tasks import CallTask, GenerationTask, RewardTask, ScoreTask
+from scaffold.core.trace import Trace
 from scaffold.runs.prompts import Row
 
 
@@ -23,10 +24,11 @@ class Totals:
     failed: int = 0
     usage: Usage = NO_USAGE
 
-    def add(self, result: ScaffoldingResult) -> None:
+    def add(self, values: Mapping[str, Any]) -> None:
+        """Count a row by its result columns."""
         self.rows += 1
-        self.failed += result.error is not None
-        self.usage += result.usage
+        self.failed += values["error"] is not None
+        self.usage += Usage(**values["usage"])
 
 
 def run_rows(
@@ -56,6 +58,29 @@ def passed_over(result: ScaffoldingResult) -> BaseException | None:
             if is_fault and isinstance(node.task, GenerationTask | RewardTask | ScoreTask):
                 return node.error
     return None
+
+
+def setback(result: ScaffoldingResult, stored: Mapping[str, Any] | None) -> str | None:
+    """Why a stored row is better than this result, if it is."""
+    if stored is None or stored["error"] is not None:
+        return None
+    if result.error is not None:
+        return describe(result.error)
+    if result.output is None:
+        return "The method returned None." if stored["text"] else None
+    nodes = list(result.trace.walk()) if result.trace else []
+    lost = [node.error for node in nodes if node.error is not None and _is_lost(node)]
+    # With every token of the stored row replayed, the result can only have gained samples.
+    replayed = sum(node.usage.completion_tokens for node in nodes if node.replayed)
+    has_all = 0 < stored["usage"]["completion_tokens"] <= replayed
+    return describe(lost[0]) if lost and not has_all else None
+
+
+def _is_lost(node: Trace) -> bool:
+    """A worker's task that failed, or any work that ran out of time."""
+    is_call = node.task is not None and not isinstance(node.task, CallTask)
+    is_fault = node.status == "failed" and not isinstance(node.error, BudgetExceeded)
+    return is_fault and (is_call or isinstance(node.error, TimeoutError))
 
 
 def takes_data(controller: AnyController) -> bool:

@@ -97,6 +97,15 @@ class Grader:
         self.any_correct += any_correct
         return {"expected": expected, "correct": correct, "any_correct": any_correct}
 
+    def grade_stored(self, row: Row, stored: dict[str, Any]) -> dict[str, Any]:
+        """The same for a row that an earlier run wrote, of which only one answer is left."""
+        expected, answer = self.key.expected(row), stored["answer"]
+        correct = answer is not None and same_answer(str(answer), expected)
+        any_correct = correct or (stored["expected"] == expected and bool(stored["any_correct"]))
+        self.correct += correct
+        self.any_correct += any_correct
+        return {"expected": expected, "correct": correct, "any_correct": any_correct}
+
     def line(self, method: str, n: int | None, totals: Totals, seconds: float) -> Line:
         return Line(
             method=method,

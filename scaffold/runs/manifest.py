@@ -1,13 +1,19 @@
 """The small file beside an output that says which run wrote it."""
 
+import hashlib
 import json
 import os
+import re
 from pathlib import Path
 from typing import Any, Literal, Self
 
 from pydantic import BaseModel, Field, NonNegativeInt
 
 from scaffold.core.errors import ConfigError
+from scaffold.core.identity.walk import SECRET_NAME
+
+_HASHED = "sha256:"
+_URL_WITH_SECRET = re.compile(r"://[^\s/]*@|://\S*\?\S*=")
 
 
 class Manifest(BaseModel):
@@ -44,6 +50,20 @@ class Manifest(BaseModel):
 
     def write(self, path: Path) -> None:
         write_json(path, self.model_dump())
+
+
+def without_secrets(value: Any, name: str = "") -> Any:
+    """Settings as JSON data, with a hash for each that may hold a key. It still shows a change."""
+    if isinstance(value, str) and value.startswith(_HASHED):
+        return value
+    is_secret = isinstance(value, str) and (
+        SECRET_NAME.fullmatch(name) or _URL_WITH_SECRET.search(value)
+    )
+    if is_secret or "extra_body" in name:
+        return _HASHED + hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
+    if isinstance(value, dict):
+        return {key: without_secrets(item, key) for key, item in value.items()}
+    return [without_secrets(item, name) for item in value] if isinstance(value, list) else value
 
 
 def read_versioned(path: Path, format: str) -> dict[str, Any]:

@@ -16,6 +16,10 @@ _NUMBER = re.compile(r"[-+]?\d+(?:\.\d+)?(?:[eE][-+]?\d+)?")
 _FORMULA = re.compile(r"[\t\r]|[\s\0]*[-=+@]")
 
 
+class Cell(str):
+    """A table's cell as it was written, which must not be guarded twice."""
+
+
 class JsonLines:
     header = footer = ""
 
@@ -53,8 +57,8 @@ class Table:
 
     def _cell(self, value: Any) -> str:
         """The value as text that a spreadsheet will not run, whichever separator it splits at."""
-        if value is None:
-            return ""
+        if value is None or isinstance(value, Cell):
+            return value or ""
         text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
         guard = "'" if _FORMULA.match(text) and not _NUMBER.fullmatch(text) else ""
         return guard + self._inner_formula.sub(r"\g<0>'", text)

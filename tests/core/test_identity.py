@@ -61,6 +61,8 @@ CHANGES = {
     "f = lambda t: str(A().x)",
     "enum": "import enum\nclass A(enum.Enum): x = @\nf = lambda task: str(A.x.value)",
     "module": "import types\nm = types.ModuleType('m'); m.x = '@'\nf = lambda task: m.x",
+    "long list": "a = [(n, [0]) for n in range(99)]; a[70][1][0] = @\n"
+    "f = lambda t: str(a[70][1][0])",
     "pattern": "import re\nr = re.compile('@')\nf = lambda task: r.pattern",
     "array": "import numpy as np\na = np.zeros(5000, int); a[2500] = @\nf = lambda t: str(a.sum())",
     "tensor": "import torch\nm = torch.nn.Linear(9, 1, bias=False)\n"
@@ -108,6 +110,24 @@ def test_another_process_with_another_hash_seed_replays(journal, tmp_path, monke
         monkeypatch.setenv("PYTHONHASHSEED", seed)
         run_script(script, journal, tmp_path / "tally")
     assert (tmp_path / "tally").read_text() == "xx"
+
+
+def test_a_model_and_its_tokenizer_are_the_same_in_another_process(tiny_folder, monkeypatch):
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    source = "f = lambda task: (model, tokenizer)"
+    script = f"""
+        from transformers import AutoModelForCausalLM, AutoTokenizer
+        model = AutoModelForCausalLM.from_pretrained(sys.argv[1])
+        tokenizer = AutoTokenizer.from_pretrained(sys.argv[1])
+        {source}
+        print(FunctionWorker(f).fingerprint)
+    """
+    names = define(source)
+    names["model"] = AutoModelForCausalLM.from_pretrained(tiny_folder)
+    names["tokenizer"] = AutoTokenizer.from_pretrained(tiny_folder)
+    monkeypatch.setenv("PYTHONHASHSEED", "12345")
+    assert run_script(script, tiny_folder)[0].strip() == FunctionWorker(names["f"]).fingerprint
 
 
 COUNTING = """

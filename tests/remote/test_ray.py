@@ -59,6 +59,21 @@ def test_tokens_stream_and_the_fingerprint_is_the_workers(toys):
     assert toys.fingerprint == "toy"
 
 
+def test_a_worker_that_cannot_be_told_from_another_is_not_replayed(ray_worker, tmp_path, caplog):
+    def factory():
+        from scaffold.workers import FunctionWorker
+
+        numbers = (str(number) for number in range(9))
+        return FunctionWorker(lambda task: next(numbers))
+
+    def echo(prompt):
+        return (yield GenerationTask(prompt=prompt))
+
+    with ray_worker(factory) as worker, ScaffoldingLlm(echo, worker, journal=tmp_path / "j") as llm:
+        assert [llm.generate("q", seed=1).text for _ in range(2)] == ["0", "1"]
+    assert caplog.text.count("a generator in `numbers`") == 1
+
+
 def test_an_error_keeps_its_type_and_brings_its_traceback(toys):
     with pytest.raises(ZeroDivisionError, match="a bug") as caught:
         generate(toys, "bug")

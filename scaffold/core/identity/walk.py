@@ -13,11 +13,13 @@ import importlib
 import importlib.util
 import inspect
 import io
+import marshal
 import os
 import re
 import sys
 import weakref
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from enum import Enum
 from pathlib import PurePath
 from types import (
@@ -88,6 +90,8 @@ class Walk:
         items = list(items)
         if len(items) <= _FEW:
             return _join(label, map(self._value, items))
+        with suppress(ValueError):  # Plain data goes at the speed of C. Format 2 has no references.
+            return _join(label, [Mark(hashlib.sha256(marshal.dumps(items, 2)).digest())])
         parts = (_join(_spell(x)) if type(x) in _ATOMS else self._value(x) for x in items)
         return _join(label, parts)._replace(paths=frozenset())
 
@@ -268,6 +272,8 @@ class Walk:
                     values[name] = read(holder, name)
         self.places.holders[id(holder)] = holder
         is_own = bool(library_of_class(kind)) and not isinstance(holder, Worker | FunctionType)
+        if is_own:  # What `hash()` gave, as in a `GenerationConfig`, differs in each process.
+            but = [name for name in values if name.endswith("_hash") and type(values[name]) is int]
         names = sorted(values.keys() - set(but))
         return [self._place(holder, name, values[name], is_own) for name in names]
 

@@ -55,19 +55,27 @@ def _load(compiler: list[str]) -> ctypes.CDLL:
     texts = [(_FOLDER / name).read_text() for name in (*_SOURCES, _HEADER)]
     key = hashlib.sha256(repr((compiler, sorted(macros.splitlines()), texts)).encode()).hexdigest()
     cache = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "scaffold")
-    kept = cache / f"kernels-{key[:20]}.so"
+    stem = f"kernels-{key[:20]}"
     with contextlib.suppress(OSError):
-        return ctypes.CDLL(str(kept))
+        for kept in cache.glob(f"{stem}-*.so"):
+            if kept.name == _name_by_content(stem, kept):
+                return ctypes.CDLL(str(kept))
+            kept.unlink()
 
     with contextlib.suppress(OSError):
         cache.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=cache if os.access(cache, os.W_OK) else None) as folder:
-        built = Path(folder, kept.name)
+        built = Path(folder, f"{stem}.so")
         _run([*compiler, "-shared", *(str(_FOLDER / n) for n in _SOURCES), "-o", str(built), "-lm"])
         kernels = ctypes.CDLL(str(built))
         with contextlib.suppress(OSError):
-            built.replace(kept)
+            built.replace(cache / _name_by_content(stem, built))
         return kernels
+
+
+def _name_by_content(stem: str, file: Path) -> str:
+    """Loading a damaged library kills the process, so a file's name holds its checksum."""
+    return f"{stem}-{hashlib.sha256(file.read_bytes()).hexdigest()[:20]}.so"
 
 
 def _run(command: list[str]) -> str:

@@ -3,14 +3,16 @@
 import hashlib
 import os
 import reprlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-from transformers import AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, AutoTokenizer
 
 from scaffold.core.errors import ConfigError, WorkerError, describe
+from scaffold.workers.checkpoints import find_checkpoint
 from scaffold.workers.devices import pick_device, pick_dtype
 
 # The options of `from_pretrained` that say how to reach any repository, and where to look in one.
@@ -79,9 +81,17 @@ def load(
         if stated is not None and dtype is not None:
             raise ConfigError("The dtype is given twice: as an argument and in model_kwargs.")
         options["dtype"] = stated or pick_dtype(dtype, place)
-        model = from_pretrained(auto_class, name, options)
         if not options.keys() & {"device_map", "distributed_config"}:
-            model.to(place)
+            options["device_map"] = place  # Each tensor goes from the file to the device.
+            # Kernels from the hub would replace the layers that the engine fuses itself.
+            options.setdefault("use_kernels", "kernel_config" in options)
+        with _loading(name):
+            source = find_checkpoint(name, whereabouts(options))
+        if auto_class is AutoModelForCausalLM and source.needs_image_class:
+            auto_class = AutoModelForImageTextToText
+        model = from_pretrained(auto_class, name, options)
+        if tokenizer is None:
+            tokenizer = source.base_with_tokenizer
     else:
         raise ConfigError(
             f"model must be a hub name, a folder or a loaded model, not {reprlib.repr(model)}."
@@ -112,10 +122,16 @@ def _check_as_loaded(model: Any, device: Any, dtype: Any, model_kwargs: object) 
 
 
 def from_pretrained(auto_class: Any, name: str, options: Mapping[str, Any]) -> Any:
+    with _loading(name):
+        return auto_class.from_pretrained(name, **options)
+
+
+@contextmanager
+def _loading(name: str) -> Iterator[None]:
     if name.startswith((".", os.sep)) and not os.path.isdir(name):
         raise ConfigError(f"There is no folder {name!r}.")
     try:
-        return auto_class.from_pretrained(name, **options)
+        yield
     except Exception as error:
         kind = ConfigError if isinstance(error, OSError | ValueError | TypeError) else WorkerError
         raise kind(f"Could not load {name!r}. {describe(error)}") from error

@@ -4,11 +4,20 @@ import shutil
 
 import pytest
 import torch
-from transformers import AutoModelForCausalLM
+from peft import LoraConfig, get_peft_model
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    PreTrainedModel,
+)
 
 from scaffold import ConfigError
 from scaffold.workers import LocalWorker, devices
 from scaffold.workers.pretrained import load
+from tests.engine.model.test_architectures import warnings
+from tests.engine.support import generate, greedy, random_ids, reference
+from tests.models import byte_tokenizer, tiny_model
 
 
 def load_on_cpu(folder, **options):
@@ -51,3 +60,62 @@ def test_a_misspelt_kernel_setting(tiny_folder, monkeypatch):
     monkeypatch.setenv("SCAFFOLD_KERNELS", "palin")
     with pytest.raises(ConfigError, match="SCAFFOLD_KERNELS"):
         LocalWorker(tiny_folder, device="cpu", dtype="float32")
+
+
+def test_weights_go_straight_to_the_device(tiny_folder, monkeypatch):
+    monkeypatch.setattr(PreTrainedModel, "to", lambda *_: pytest.fail("It was moved afterwards."))
+    loaded = load(tiny_folder, auto_class=AutoModelForCausalLM, device="meta", dtype="float32")
+    assert loaded.model.device.type == "meta"
+
+
+def assert_runs(folder, model):
+    ids = random_ids(0, 30)
+    with LocalWorker(folder, device="cpu", dtype="float32") as worker:
+        assert greedy(worker, [ids], 6) == [reference(model, ids, 6)]
+        assert generate(worker, ids, max_tokens=1).usage.cached_tokens
+        return generate(worker, "hi", max_tokens=1).usage.prompt_tokens
+
+
+def save_adapter(base, folder):
+    lora = LoraConfig(target_modules=["q_proj", "v_proj"], init_lora_weights=False)
+    model = get_peft_model(base, lora).eval()
+    model.save_pretrained(folder)
+    return model
+
+
+def test_an_adapters_folder(tiny_folder, tmp_path, monkeypatch):
+    model = save_adapter(AutoModelForCausalLM.from_pretrained(tiny_folder), tmp_path)
+    assert assert_runs(tmp_path, model) > 2
+    byte_tokenizer("{{ messages[0].content }}").save_pretrained(tmp_path)
+    assert assert_runs(tmp_path, model) == 2  # Its own tokenizer comes first.
+    monkeypatch.setattr("scaffold.workers.checkpoints.is_peft_available", lambda: False)
+    with pytest.raises(ConfigError, match="pip install peft"):
+        load_on_cpu(tmp_path)
+
+
+VISION = {"hidden_size": 16, "intermediate_size": 16}
+IMAGE_MODELS = {
+    "mistral3": (
+        {"model_type": "mistral", "sliding_window": None},
+        VISION | {"num_hidden_layers": 1, "num_attention_heads": 2, "head_dim": 8},
+    ),
+    "qwen3_vl": (
+        {"rope_parameters": {"rope_type": "default", "mrope_section": [4, 2, 2]}},
+        VISION | {"depth": 1, "num_heads": 2, "out_hidden_size": 64},
+    ),
+}
+
+
+@pytest.mark.parametrize("kind", IMAGE_MODELS)
+def test_an_image_model_writes_text(kind, tmp_path, caplog):
+    text, vision = IMAGE_MODELS[kind]
+    shape = tiny_model().config.to_diff_dict()
+    for name in ("model_type", "rope_parameters"):
+        del shape[name]
+    config = AutoConfig.for_model(kind, text_config=shape | text, vision_config=vision)
+    AutoModelForImageTextToText.from_config(config).save_pretrained(tmp_path / "base")
+    byte_tokenizer().save_pretrained(tmp_path / "base")
+    model = AutoModelForImageTextToText.from_pretrained(tmp_path / "base")
+    assert_runs(tmp_path / "base", model)
+    assert_runs(tmp_path / "adapter", save_adapter(model, tmp_path / "adapter"))
+    assert warnings(caplog) == []

@@ -19,7 +19,7 @@ VARIANTS = {
     "llama": ("llama", {"attention_bias": True, "mlp_bias": True, "sliding_window": 5}),
     "llama3 rope": ("llama", {"rope_parameters": _LLAMA3 | _STRETCHED}),
     "linear rope": ("llama", {"rope_parameters": {"rope_type": "linear", "factor": 3.0}}),
-    "dynamic rope": ("llama", {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}}),
+    "dynamic rope": ("llama", {"rope_parameters": {"rope_type": "dynamic", "factor": 1.0}}),
     "gelu": ("llama", {"hidden_act": "gelu_pytorch_tanh", "tie_word_embeddings": True}),
     "mistral": ("mistral", {"sliding_window": 5}),
     "ministral": ("ministral", _SLIDING),

@@ -2,6 +2,7 @@
 
 import os
 import threading
+from functools import partial
 from typing import Any, get_args
 
 from scaffold.core.errors import ConfigError, describe
@@ -9,10 +10,17 @@ from scaffold.core.loop import logger
 from scaffold.workers.devices import is_out_of_memory
 from scaffold.workers.engine.check import Check
 from scaffold.workers.engine.model.attention import PlainKernel
+from scaffold.workers.engine.model.by_length import ByLength
 from scaffold.workers.engine.model.cohorts import CohortRunner, Mixing
-from scaffold.workers.engine.model.lengths import Limits, context_length, short_context
+from scaffold.workers.engine.model.lengths import (
+    Limits,
+    context_length,
+    fixed_length,
+    short_context,
+)
 from scaffold.workers.engine.model.memory import pool_pages
 from scaffold.workers.engine.model.paged import PagedModel
+from scaffold.workers.engine.model.rope import stretches
 from scaffold.workers.engine.model.twin import make_twin
 from scaffold.workers.engine.options import Options
 from scaffold.workers.engine.scheduling.admission import Admission
@@ -37,14 +45,17 @@ class Builder:
         self._on_gpu = loaded.model.device.type == "cuda"
         self._plain = _wants_plain_kernels()
         self._warned: set[str] = set()
-        self._context = context_length(self._config)
+        self._context = self._fixed = fixed_length(self._config)
+        if options.tensor_parallel == 1 and any(map(stretches, loaded.model.modules())):
+            self._context = context_length(self._config)
         self._pages: int | None = None
 
     def build(self) -> Runner:
-        check = Check(self._loaded.model, self._context)
+        check = Check(self._loaded.model, self._fixed)
         self.limits = Limits(self._context, self._context, check.vocabulary)
         batch_size = self._options.max_batch_size or (256 if self._on_gpu else 64)
-        admission = Admission(self._options.batching, batch_size, 2048 if self._on_gpu else 512)
+        chunk = 2048 if self._on_gpu else 512
+        admission = partial(Admission, self._options.batching, batch_size, chunk)
         try:
             model = self._paged_model(check)
         except Exception as error:
@@ -56,13 +67,16 @@ class Builder:
                 f"{self._loaded.name} runs on a slower path without the prefix cache, since "
                 f"{_why(error)}."
             )
-            return self._cohort_runner(check, admission)
+            return self._cohort_runner(check, admission())
         with _sizing:
             if self._pages is None:
-                self._pages = pool_pages(model.layers, self._options, batch_size * self._context)
+                self._pages = pool_pages(model.layers, self._options, self._context, batch_size)
             model.allocate(self._pages)
         self.limits = self.limits._replace(capacity=min(self._context, self._pages * PAGE))
-        return Batcher(model, self._pages, admission)
+        batcher = Batcher(model, self._pages, admission())
+        if self._context > self._fixed:
+            return ByLength(batcher, self._cohort_runner(check, admission()), self._fixed)
+        return batcher
 
     def _paged_model(self, check: Check) -> PagedModel:
         kinds = self._kinds

@@ -136,9 +136,10 @@ def test_a_lora_adapter(caplog):
     assert reference(model.eval(), PROMPTS[0], 8) != before
     with tiny_worker(model) as worker:
         assert_greedy(worker, model)
+        adapted = worker.fingerprint
         with model.disable_adapter(), tiny_worker(model) as without:
             assert greedy(without, PROMPTS[:1], 8) == [before]
-            assert without.fingerprint != worker.fingerprint
+            assert without.fingerprint != adapted
     assert warnings(caplog) == []
 
 

@@ -11,6 +11,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
+from scaffold.workers.engine.model.rope import Stretch
 from scaffold.workers.engine.scheduling.admission import Admission
 from scaffold.workers.engine.scheduling.sequence import Read, Sequence, Unsupported
 
@@ -39,6 +40,7 @@ class CohortRunner:
         self._admission = admission
         self._mixing = mixing
         self._short_context = short_context
+        self._stretch = Stretch(model)
         self._cohorts: dict[Sequence, _Cohort] = {}
         base = model.get_base_model() if hasattr(model, "get_base_model") else model
         self._accepts = inspect.signature(base.forward).parameters
@@ -110,6 +112,8 @@ class CohortRunner:
     def _can_join(self, sequence: Sequence, member: Sequence) -> bool:
         if self._mixing == "alone" or _outputs(sequence) != _outputs(member):
             return False
+        if not self._stretch.is_same(sequence.prompt_length, member.prompt_length):
+            return False
         return self._mixing == "any" or len(sequence.tokens) == len(member.tokens)
 
     def _prefill(self, cohort: _Cohort) -> Tensor:
@@ -138,6 +142,7 @@ class CohortRunner:
         }
         arguments = {name: value for name, value in optional.items() if name in self._accepts}
         arguments[self._cache_name] = cohort.cache
+        self._stretch.to(next(iter(cohort.rows)).prompt_length)
         result = self._model(input_ids=tokens, use_cache=True, **arguments)
         if self._cache_name not in result:
             raise Unsupported("it returns no cache")

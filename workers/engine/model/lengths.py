@@ -11,13 +11,23 @@ class Limits(NamedTuple):
     vocabulary: int
 
 
-def context_length(config: Any) -> int:
+def _stated_length(config: Any) -> int:
     stated = (getattr(config, name, 0) for name in ("max_position_embeddings", "max_seq_len"))
     length: int = next(filter(None, stated), _UNSTATED_CONTEXT)
+    return length
+
+
+def context_length(config: Any) -> int:
+    length = _stated_length(config)
     if yarn := _rope(config, "yarn"):  # Users turn it on and leave the stated length as it was.
         original = yarn.get("original_max_position_embeddings") or length
         return max(length, int(original * (yarn.get("factor") or 1)))
-    return length
+    return int(length * max(1, _rope(config, "dynamic").get("factor") or 1))
+
+
+def fixed_length(config: Any) -> int:
+    """The part of the context in which dynamic RoPE changes nothing."""
+    return _stated_length(config) if _rope(config, "dynamic") else context_length(config)
 
 
 def short_context(config: Any) -> int | None:

@@ -10,13 +10,13 @@ from scaffold.workers.engine.model.paged import Layer
 from scaffold.workers.engine.options import Options
 from scaffold.workers.engine.scheduling.prefix_tree import PAGE
 
-_GPU_FRACTION = 0.7  # The rest is for activations, and for a second worker.
-_HOST_FRACTION = 0.25
-_HOST_TOKENS = 16384  # A CPU shares its memory with everything else that the user runs.
+_GPU_FRACTION = 0.7  # The rest is for activations.
+# A CPU shares its memory with everything else that the user runs, and a cache fills up in time.
+_HOST_FRACTION, _HOST_TOKENS = 0.25, 16384
+_HOST_FRACTION_FOR_A_CONTEXT = 0.4  # Two workers that size their caches together still fit.
 
 
-def pool_pages(layers: list[Layer], options: Options, most_useful: int) -> int:
-    """`most_useful` is the number of tokens in a full batch at full context."""
+def pool_pages(layers: list[Layer], options: Options, context: int, batch_size: int) -> int:
     cost: Counter[torch.device] = Counter()
     for layer in layers:
         cost[layer.device] += layer.bytes_per_token
@@ -32,9 +32,10 @@ def pool_pages(layers: list[Layer], options: Options, most_useful: int) -> int:
         if options.memory_fraction is not None:
             tokens = int(fits * options.memory_fraction)
         elif layers[0].device.type == "cuda":
-            tokens = min(int(fits * _GPU_FRACTION), most_useful)
+            tokens = min(int(fits * _GPU_FRACTION), batch_size * context)
         else:
-            tokens = min(int(fits * _HOST_FRACTION), _HOST_TOKENS)
+            usual = min(int(fits * _HOST_FRACTION), _HOST_TOKENS)
+            tokens = max(usual, min(int(fits * _HOST_FRACTION_FOR_A_CONTEXT), context))
     if not 0 < tokens <= fits:
         raise ConfigError(
             f"Beside the model there is memory for a cache of {fits:,} tokens, and {tokens:,} "

@@ -48,7 +48,8 @@ class Unsupported(Exception):
 class Runner(Protocol):
     """Decides what runs in each step, and runs it."""
 
-    computed_prompt_tokens: int
+    @property
+    def computed_prompt_tokens(self) -> int: ...
 
     def add(self, sequence: Sequence) -> None: ...
 

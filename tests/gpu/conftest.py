@@ -1,11 +1,15 @@
-"""These tests run on a GPU if there is one, and else in Triton's interpreter."""
+"""These tests run on a GPU if there is one, and else on CPU tensors. Only capture needs a GPU."""
 
 import functools
 import logging
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
+from importlib.util import find_spec
 
+import numpy as np
 import pytest
+
+collect_ignore_glob = [] if find_spec("triton") else ["test_*"]  # Triton is for Linux only.
 
 
 def pytest_configure(config):
@@ -15,26 +19,40 @@ def pytest_configure(config):
 def pytest_runtest_setup(item):
     import torch
 
-    pytest.importorskip("triton", reason="Triton is for Linux only")
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA GPU")
 
 
 @pytest.fixture
-def device(monkeypatch):
-    """The GPU, or the CPU as a stand-in on which a graph's replay just does the work again."""
+def device(_gpu_or_stand_in, monkeypatch):
+    """Without a GPU, the kernels run in Triton's interpreter."""
+    with nullcontext() if _gpu_or_stand_in.type == "cuda" else _interpreter(monkeypatch):
+        yield _gpu_or_stand_in
+
+
+@pytest.fixture
+def quick_device(_gpu_or_stand_in, monkeypatch):
+    """Without a GPU, the kernels' plain twins run, since the interpreter is slow."""
+    from tests.gpu import twins
+
+    if _gpu_or_stand_in.type == "cpu":
+        twins.install(monkeypatch)
+    return _gpu_or_stand_in
+
+
+@pytest.fixture
+def _gpu_or_stand_in(monkeypatch):
+    """The CPU takes an A100's tiles, and a graph's replay on it just does the work again."""
     import torch
 
-    from scaffold.workers.engine.gpu import graphs as gpu_graphs
+    from scaffold.workers.engine.gpu import graphs
 
-    monkeypatch.setattr(gpu_graphs, "_warned", set())
+    monkeypatch.setattr(graphs, "_warned", set())
+    if not torch.cuda.is_available():
+        monkeypatch.setattr(graphs, "capturing", lambda _: nullcontext(lambda work: work))
+        monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (8, 0))
     with torch.no_grad():
-        if torch.cuda.is_available():
-            yield torch.device("cuda", 0)
-            return
-        monkeypatch.setattr(gpu_graphs, "capturing", lambda _: nullcontext(lambda work: work))
-        with _interpreter(monkeypatch):
-            yield torch.device("cpu")
+        yield torch.device("cuda:0" if torch.cuda.is_available() else "cpu")
 
 
 @pytest.fixture
@@ -68,12 +86,40 @@ def _interpreter(monkeypatch):
     # A compiled kernel does not check for overflow either, and the checks triple the time.
     options = replace(interpreter.interpreter_builder.options, sanitize_overflow=False)
     monkeypatch.setattr(interpreter.interpreter_builder, "options", options)
+    _add_bfloat16(monkeypatch)
     monkeypatch.setattr(JITFunction, "run", run)
     monkeypatch.setattr(
         JITFunction, "__call__", lambda self, *a, **k: interpreted(self.fn)(*a, **k)
     )
     try:
-        yield
+        with np.errstate(over="ignore"):  # A sigmoid passes through infinity on its way to 0.
+            yield
     finally:
         for patch in reversed(patches):
             patch.restore()
+
+
+def _add_bfloat16(monkeypatch):
+    """The interpreter holds bfloat16 as integers. It multiplies those, and rounds toward zero."""
+    import torch
+    import triton.language as tl
+    from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
+
+    cast, dot = InterpreterBuilder.cast_impl, InterpreterBuilder.create_dot
+
+    def widen(handle):
+        if handle.dtype.scalar != tl.bfloat16:
+            return handle
+        return TensorHandle((handle.data.astype(np.uint32) << 16).view(np.float32), tl.float32)
+
+    def rounding_cast(self, handle, kind):
+        if kind.scalar != tl.bfloat16:
+            return cast(self, widen(handle), kind)
+        rounded = torch.tensor(handle.data).bfloat16()
+        return TensorHandle(rounded.view(torch.uint16).numpy(), tl.bfloat16)
+
+    def widening_dot(self, left, right, *others):
+        return dot(self, widen(left), widen(right), *others)
+
+    monkeypatch.setattr(InterpreterBuilder, "cast_impl", rounding_cast)
+    monkeypatch.setattr(InterpreterBuilder, "create_dot", widening_dot)

@@ -7,14 +7,14 @@ from typing import NamedTuple
 import pytest
 import torch
 
+from scaffold.workers.engine.gpu import attention as gpu_attention
+from scaffold.workers.engine.gpu.attention import TritonKernel
 from scaffold.workers.engine.model.attention import PlainKernel, Scoring
 from scaffold.workers.engine.model.plan import make_plan
 from scaffold.workers.engine.scheduling.batch import Batch, Span
 from scaffold.workers.engine.scheduling.prefix_tree import DISCARD_SLOT, PAGE, ZERO_SLOT
 from scaffold.workers.engine.scheduling.sequence import Unsupported
-
-gpu_attention = pytest.importorskip("scaffold.workers.engine.gpu.attention")
-TritonKernel = gpu_attention.TritonKernel
+from tests.gpu.support import assert_close, normal_maker
 
 SLOTS = 1024
 
@@ -40,13 +40,11 @@ CASES = {
     "half": Case(group=4, key=128, value=128, dtype=torch.float16),
     "wide": Case(key_heads=1, key=192, value=128, window=70, sinks=True, dtype=torch.float16),
 }
-# The interpreter cannot multiply in bfloat16.
 BFLOAT16 = {
     "llama": Case(8, 4, 128, 128, dtype=torch.bfloat16),
     "gemma": Case(4, 2, 256, 256, window=70, softcap=50.0, dtype=torch.bfloat16),
     "gpt-oss": Case(8, 8, 64, 64, window=128, sinks=True, dtype=torch.bfloat16),
 }
-TOLERANCES = {torch.float32: 2e-5, torch.float16: 4e-3, torch.bfloat16: 3e-2}
 
 
 def random_batch(pick, prefill):
@@ -85,11 +83,7 @@ def textbook(batch, query, pool, scoring, window):
 
 def compare(case, seed, device, prefill, first_slot=0):
     batch = random_batch(random.Random(seed), prefill)
-    generator = torch.Generator().manual_seed(seed)
-
-    def normal(*shape):
-        return torch.randn(shape, generator=generator).to(device, case.dtype)
-
+    normal = normal_maker(device, case.dtype, seed)
     rows, heads = len(batch.writes), case.key_heads * case.group
     query = normal(heads, rows, case.key).transpose(0, 1)
     key, value = normal(rows, case.key_heads, case.key + case.value).split(case[2:4], 2)
@@ -112,10 +106,9 @@ def compare(case, seed, device, prefill, first_slot=0):
     got = TritonKernel(plan, device)(query, key, value, pool, scoring)
 
     torch.testing.assert_close(pool[first_slot:], plain_pool, rtol=0, atol=0, equal_nan=True)
-    tolerance = {"rtol": TOLERANCES[case.dtype], "atol": TOLERANCES[case.dtype]}
-    torch.testing.assert_close(got, plain, **tolerance)
+    assert_close(got, plain)
     expected = torch.stack(list(textbook(batch, query, plain_pool, scoring, case.window)))
-    torch.testing.assert_close(got.double(), expected, **tolerance)
+    assert_close(got, expected)
 
 
 @pytest.mark.parametrize(("seed", "name"), list(enumerate(CASES)))
@@ -124,11 +117,13 @@ def test_a_mixed_batch_matches(device, seed, name):
     compare(case, seed, device, prefill=TritonKernel.tile(case.group).rows + 2)
 
 
-@pytest.mark.gpu
 @pytest.mark.parametrize("name", BFLOAT16)
 def test_the_shapes_of_real_models_match_in_bfloat16(device, name):
-    for seed in range(20):
-        compare(BFLOAT16[name], seed, device, prefill=1 + 15 * seed)
+    case, seeds = BFLOAT16[name], range(20)
+    if device.type == "cpu":
+        case, seeds = case._replace(key_heads=1), [1]
+    for seed in seeds:
+        compare(case, seed, device, prefill=1 + 15 * seed)
 
 
 def test_offsets_into_the_pool_may_pass_32_bits(device):

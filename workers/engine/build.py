@@ -101,8 +101,9 @@ class Builder:
 
     def _try_tuned(self, check: Check) -> tuple[PagedModel | None, str | None]:
         """The tuned model if there is one and it passes, and else why it failed."""
+        owned = isinstance(self._options.model, str | os.PathLike)
         try:
-            model = None if self._plain else _tuned_model(self._loaded.model)
+            model = None if self._plain else _tuned_model(self._loaded.model, owned)
             if model is not None:
                 check.paged(model)
         except Exception as error:
@@ -129,7 +130,7 @@ class Builder:
             logger.warning("%s", message)
 
 
-def _tuned_model(model: Any) -> PagedModel | None:
+def _tuned_model(model: Any, owned: bool) -> PagedModel | None:
     """None where the plain path is all there is."""
     if model.device.type == "cpu":
         from scaffold.workers.engine.cpu.model import cpu_model
@@ -138,7 +139,7 @@ def _tuned_model(model: Any) -> PagedModel | None:
     if model.device.type == "cuda":
         from scaffold.workers.engine.gpu.model import gpu_model
 
-        return gpu_model(model)
+        return gpu_model(model, owned)
     return None
 
 

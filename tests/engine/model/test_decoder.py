@@ -154,8 +154,13 @@ def test_a_patched_class_is_not_described(monkeypatch):
 
 @pytest.mark.parametrize(
     ("architecture", "config"),
-    [("olmo2", {}), ("llama", {"hidden_act": "relu"}), ("phi3", longrope(switch=64))],
-    ids=["family", "activation", "longrope in reach"],
+    [
+        ("olmo2", {}),
+        ("llama", {"hidden_act": "relu"}),
+        ("phi3", longrope(switch=64)),
+        ("llama", {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}}),
+    ],
+    ids=["family", "activation", "longrope in reach", "dynamic rope in reach"],
 )
 def test_what_the_description_cannot_say_gets_none(architecture, config):
     assert read_decoder(tiny_model(architecture, **config)) is None

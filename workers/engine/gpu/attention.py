@@ -9,12 +9,12 @@ from torch import Tensor
 from triton import cdiv, next_power_of_2
 
 from scaffold.workers.engine.gpu import kernels
+from scaffold.workers.engine.gpu.tiles import attention_tiles
 from scaffold.workers.engine.model.attention import Scoring
 from scaffold.workers.engine.model.plan import Ints, Plan, Tile
 from scaffold.workers.engine.scheduling.sequence import Unsupported
 
-# The least heights at which tensor cores work: one warp's product, and a Hopper warp group's.
-_SHORT, _TALL = 16, 64
+_TALL = 64  # The lines of a block, which are its rows times the query heads of a group.
 _PROGRAMS = 2048  # Enough to fill any GPU. Beyond them, a program takes several blocks.
 _MERGED_HEADS = 4
 _NO_WINDOW = 2**31 - 1
@@ -51,37 +51,44 @@ class TableKernel:
     def __call__(
         self, query: Tensor, key: Tensor, value: Tensor, pool: Tensor, scoring: Scoring
     ) -> Tensor:
-        (rows, heads, key_size), (_, key_heads, value_size) = query.shape, value.shape
+        # Most models' are contiguous already. Strides as arguments would compile more variants.
+        self.store(key.contiguous(), value.contiguous(), pool)
+        return self.attend(query.contiguous(), pool, scoring)
+
+    def store(self, key: Tensor, value: Tensor, pool: Tensor) -> None:
+        rows, key_heads, size = key.shape
+        with torch.cuda.device_of(pool):  # Triton launches on the current device.
+            kernels.store[rows, key_heads](
+                self.table, self.first, key, value, pool, **_shape(pool, size), num_warps=1
+            )
+
+    def attend(self, query: Tensor, pool: Tensor, scoring: Scoring) -> Tensor:
+        """The step's own keys and values must be in the pool."""
+        (rows, heads, key_size), key_heads = query.shape, pool.shape[1]
         sinks = scoring.sinks
         if sinks is not None and sinks.shape != (heads,):  # It would be read out of bounds.
             raise Unsupported("its attention sinks are not one for each head")
-        # Most models' are contiguous already. Strides as arguments would compile more variants.
-        query, key, value = query.contiguous(), key.contiguous(), value.contiguous()
-        partials = query.new_empty(self.parts, heads, value_size, dtype=torch.float32)
+        shape = _shape(pool, key_size)
+        values = {name: shape[name] for name in ("VALUE", "VALUE_PAD")}
+        partials = query.new_empty(self.parts, heads, shape["VALUE"], dtype=torch.float32)
         lses = query.new_empty(self.parts, heads, dtype=torch.float32)
-        output = query.new_empty(rows, heads, value_size)
+        output = query.new_empty(rows, heads, shape["VALUE"])
 
         plan, group = (self.table, self.first), heads // key_heads
-        key_pad, value_pad = (max(16, next_power_of_2(size)) for size in (key_size, value_size))
-        values = {"VALUE": value_size, "VALUE_PAD": value_pad}
-        shape = {"KEY_HEADS": key_heads, "KEY": key_size, "KEY_PAD": key_pad, **values}
-        with torch.cuda.device_of(query):  # Triton launches on the current device.
-            kernels.store[rows, key_heads](*plan, key, value, pool, **shape, num_warps=1)
-            for above, height in ((_SHORT, _tallest(group)), (0, _SHORT)):
-                kernels.attend[min(self.blocks, cdiv(_PROGRAMS, key_heads)), key_heads](
-                    *plan,
-                    query,
-                    pool,
-                    partials,
-                    lses,
+        short, tall = attention_tiles(pool, shape["KEY_PAD"] + shape["VALUE_PAD"])
+        launches = [(tall, short.height, cdiv(max(_TALL, group), tall.height)), (short, 0, 1)]
+        with torch.cuda.device_of(pool):
+            for tiles, above, pieces in launches:
+                programs = min(self.blocks, cdiv(_PROGRAMS, key_heads * pieces))
+                kernels.attend[programs, key_heads, pieces](
+                    *(*plan, query, pool, partials, lses),
                     float(scoring.scale),
                     self.window or _NO_WINDOW,
                     SOFTCAP=float(scoring.softcap),
                     GROUP=group,
                     ABOVE=above,
-                    HEIGHT=height,
                     **shape,
-                    **_tuning(height, key_pad + value_pad, pool.dtype),
+                    **tiles.arguments,
                 )
             kernels.merge[rows, cdiv(heads, _MERGED_HEADS)](
                 *plan, partials, lses, sinks, output, HEADS=heads, STEP=_MERGED_HEADS, **values
@@ -98,22 +105,10 @@ class TritonKernel(TableKernel):
 
     @staticmethod
     def tile(group: int) -> Tile:
-        return Tile(rows=_tallest(group) // group, keys=2048)
+        return Tile(rows=max(1, _TALL // group), keys=2048)
 
 
-def _tallest(group: int) -> int:
-    return max(_TALL, int(next_power_of_2(group)))
-
-
-def _tuning(height: int, width: int, dtype: torch.dtype) -> dict[str, int]:
-    """Chosen from the compiler's reports of registers and shared memory, not from timings.
-
-    `width` is that of a key and a value together. Up to 512, every GPU from Ampere on has the
-    shared memory. A load through the slots takes two stages, so five make a double buffer.
-    """
-    tall = height > _SHORT
-    if dtype == torch.float32:  # Without tensor cores, the operands crowd the registers.
-        return {"STEP": 16, "num_warps": 8 if tall else 4, "num_stages": 1}
-    if width > 256:
-        return {"STEP": 32, "num_warps": 4, "num_stages": 3}
-    return {"STEP": 64, "num_warps": 4, "num_stages": 5 if tall else 3}
+def _shape(pool: Tensor, key_size: int) -> dict[str, int]:
+    sizes = {"KEY": key_size, "VALUE": pool.shape[2] - key_size}
+    padded = {f"{name}_PAD": max(16, next_power_of_2(size)) for name, size in sizes.items()}
+    return {"KEY_HEADS": pool.shape[1], **sizes, **padded}

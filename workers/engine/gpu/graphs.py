@@ -6,6 +6,7 @@ is copied there, and the graph is replayed. A step that fits no bucket runs eage
 """
 
 from array import array
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -111,19 +112,29 @@ class GraphedModel(PagedModel):
         return pack(arrays, self.device), _Sizes(rows, len(batch.outputs), parts, blocks)
 
     def _run(self, table: Tensor, sizes: _Sizes) -> Tensor:
-        layers = zip(self.layers, self.pools, strict=True)
+        kernels = {
+            kind: TableKernel(table, 1 + len(SECTIONS) * nth, kind[0], sizes.parts, sizes.blocks)
+            for nth, kind in enumerate(self._kinds)
+        }
+        start = self._inputs_start
+        lengths = [sizes.rows, sizes.rows, sizes.outputs]
+        inputs = table[start : start + sum(lengths)].long().split(lengths)
+        return self._forward_with(
+            [kernels[each.window, each.group] for each in self.layers], *inputs
+        )
+
+    def _forward_with(
+        self, kernels: Sequence[TableKernel], tokens: Tensor, positions: Tensor, outputs: Tensor
+    ) -> Tensor:
+        """There is a kernel for each layer."""
+        layers = zip(kernels, self.pools, strict=True)
 
         def attend(
             query: Tensor, key: Tensor, value: Tensor, window: int, scoring: Scoring
         ) -> Tensor:
-            layer, pool = next(layers)
-            first = 1 + len(SECTIONS) * self._kinds.index((window, layer.group))
-            kernel = TableKernel(table, first, window, sizes.parts, sizes.blocks)
+            kernel, pool = next(layers)
             return kernel(query, key, value, pool, scoring)
 
-        start = self._inputs_start
-        lengths = [sizes.rows, sizes.rows, sizes.outputs]
-        tokens, positions, outputs = table[start : start + sum(lengths)].long().split(lengths)
         return self.forward(tokens, positions, outputs, attend)
 
     def _make_buffers(self, rows: int, slots: int) -> None:

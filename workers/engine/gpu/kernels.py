@@ -27,6 +27,12 @@ def _section(table: tl.tensor, index: tl.tensor) -> tl.tensor:
     return table + tl.load(table + index)
 
 
+@triton.jit
+def slot_of(table: tl.tensor, first: tl.tensor, row: tl.tensor) -> tl.tensor:
+    """Where the row's key and value go."""
+    return tl.load(_section(table, first + _WRITES) + row).to(tl.int64)
+
+
 @triton.jit(do_not_specialize=["first"])
 def store(
     table: tl.tensor,
@@ -42,9 +48,8 @@ def store(
 ) -> None:
     """The grid is (rows, key heads)."""
     row, head = tl.program_id(0).to(tl.int64), tl.program_id(1)
-    slot = tl.load(_section(table, first + _WRITES) + row).to(tl.int64)
     source = row * KEY_HEADS + head
-    target = pool + (slot * KEY_HEADS + head) * (KEY + VALUE)
+    target = pool + (slot_of(table, first, row) * KEY_HEADS + head) * (KEY + VALUE)
     k, v = tl.arange(0, KEY_PAD), tl.arange(0, VALUE_PAD)
     tl.store(target + k, tl.load(key + source * KEY + k, k < KEY), k < KEY)
     tl.store(target + KEY + v, tl.load(value + source * VALUE + v, v < VALUE), v < VALUE)
@@ -71,24 +76,25 @@ def attend(
     KEY_PAD: tl.constexpr,
     VALUE_PAD: tl.constexpr,
 ) -> None:
-    """Write each part's result and log-sum-exp. The grid is (any number, key heads).
+    """Write each part's result and log-sum-exp. The grid is (any number, key heads, pieces).
 
     A block has a line for each of its rows and each query head of the group. This launch takes
-    the blocks of more than ABOVE and at most HEIGHT lines, and reads STEP keys at a time.
+    the blocks of more than ABOVE lines that its pieces cover. A program takes one piece of HEIGHT
+    lines, and reads STEP keys at a time.
     """
-    key_head = tl.program_id(1)
+    key_head, top = tl.program_id(1), tl.program_id(2) * HEIGHT
     positions, rows = _section(table, first + _POSITIONS), _section(table, first + _ROWS)
     blocks, slots = _section(table, first + _BLOCKS), _section(table, first + _KEYS)
     starts = table + first + _BLOCKS
     count = (tl.load(starts + 1) - tl.load(starts)) // _BLOCK_FIELDS
-    line, k, v = tl.arange(0, HEIGHT), tl.arange(0, KEY_PAD), tl.arange(0, VALUE_PAD)
+    line, k, v = top + tl.arange(0, HEIGHT), tl.arange(0, KEY_PAD), tl.arange(0, VALUE_PAD)
     head = key_head * GROUP + line % GROUP
     in_key, in_value = k[None, :] < KEY, v[None, :] < VALUE
 
     for index in range(tl.program_id(0), count, tl.num_programs(0)):
         block = blocks + index * _BLOCK_FIELDS
         lines = tl.load(block + 1) * GROUP
-        if (lines > ABOVE) & (lines <= HEIGHT):
+        if (lines > tl.maximum(top, ABOVE)) & (lines <= tl.num_programs(2) * HEIGHT):
             first_key, keys = tl.load(block + 2), tl.load(block + 3)
             real = line < lines
             part = tl.load(block) + line // GROUP

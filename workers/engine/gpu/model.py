@@ -1,4 +1,4 @@
-"""The tuned model on CUDA: Triton attention, with CUDA graphs where the model allows them."""
+"""Picks the tuned model on CUDA: fused if it is described, and with graphs if it allows them."""
 
 from typing import Any
 
@@ -8,16 +8,26 @@ from torch import Tensor
 from scaffold.core.loop import logger
 from scaffold.workers.engine.gpu.attention import TritonKernel
 from scaffold.workers.engine.gpu.capture import HostReads
+from scaffold.workers.engine.gpu.experts import use_grouped_experts
+from scaffold.workers.engine.gpu.fused import FusedModel
 from scaffold.workers.engine.gpu.graphs import GraphedModel
 from scaffold.workers.engine.model.attention import Scoring
+from scaffold.workers.engine.model.families import join_projections, read_decoder
 from scaffold.workers.engine.model.paged import PagedModel
 from scaffold.workers.engine.model.twin import make_twin
 
 
-def gpu_model(model: Any) -> PagedModel:
+def gpu_model(model: Any, owned: bool) -> PagedModel:
+    """The engine owns a model that it loaded, and may move its weights about."""
     twin = make_twin(model)
+    if owned:
+        join_projections(twin)
+    if decoder := read_decoder(twin):
+        return FusedModel(twin, decoder)
     if len({tensor.device for tensor in twin.parameters()}) > 1:  # Spread out, or offloaded.
         return PagedModel(twin, TritonKernel)
+    if _why_not_plain(twin) is None:
+        use_grouped_experts(twin)
     graphed = GraphedModel(twin)
     if reason := why_no_graphs(graphed):
         logger.info("%s runs without CUDA graphs, since %s.", type(model).__name__, reason)
@@ -27,11 +37,8 @@ def gpu_model(model: Any) -> PagedModel:
 
 def why_no_graphs(model: PagedModel) -> str | None:
     """A capture that fails is hard on torch, so what is known to fail is not tried."""
-    twin = model.twin
-    if getattr(twin, "is_quantized", False):
-        return "it is quantised"
-    if any(type(weight) is not torch.nn.Parameter for weight in twin.parameters()):
-        return "its weights are sharded or packed"
+    if reason := _why_not_plain(model.twin):
+        return reason
 
     def skip(query: Tensor, key: Tensor, value: Tensor, window: int, scoring: Scoring) -> Tensor:
         return value.new_zeros(*query.shape[:2], value.shape[2])
@@ -40,3 +47,11 @@ def why_no_graphs(model: PagedModel) -> str | None:
     with HostReads() as reads:
         model.forward(two, two, two, skip)
     return f"it waits for the GPU in {min(reads.found)}" if reads.found else None
+
+
+def _why_not_plain(twin: Any) -> str | None:
+    if getattr(twin, "is_quantized", False):
+        return "it is quantised"
+    if any(type(weight) is not torch.nn.Parameter for weight in twin.parameters()):
+        return "its weights are sharded or packed"
+    return None

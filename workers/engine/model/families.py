@@ -66,7 +66,7 @@ def read_decoder(model: Any) -> Decoder | None:
         return None
     config, body = model.config, model.model
     layers = _layers(model)
-    rope = _rope(body.rotary_emb, config)
+    rope = _rope(body.rotary_emb, config, model.device)
     activations = {_activation(layer.mlp) for layer in layers}
     if rope is None or len(activations) != 1:
         return None
@@ -156,7 +156,7 @@ def _window(config: Any, family: _Family, index: int) -> int:
     return window if window < context_length(config) else 0
 
 
-def _rope(rotary: Any, config: Any) -> Rope | None:
+def _rope(rotary: Any, config: Any, device: torch.device) -> Rope | None:
     """Dynamic RoPE and LongRoPE change their frequencies when a text grows past some length."""
     frequencies = rotary.inv_freq
     if rotary.rope_type in ("dynamic", "longrope"):
@@ -168,7 +168,7 @@ def _rope(rotary: Any, config: Any) -> Rope | None:
         frequencies = rotary.original_inv_freq  # The owner may have run a longer text.
     elif rotary.rope_type not in ("default", "linear", "llama3", "yarn"):
         return None
-    return Rope(frequencies.float(), float(rotary.attention_scaling))
+    return Rope(frequencies.to(device, torch.float32), float(rotary.attention_scaling))
 
 
 def _projection(linears: Sequence[Any]) -> Projection:

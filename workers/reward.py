@@ -1,6 +1,8 @@
 """Reward models in this process: one score for a response, or one for each of its steps."""
 
 import contextlib
+import inspect
+from bisect import bisect_left
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -71,6 +73,8 @@ class LocalRewardWorker(FunctionWorker):
             model_kwargs=model_kwargs,
         )
         self._model = loaded.model
+        base = getattr(loaded.model, "get_base_model", lambda: loaded.model)()  # Under an adapter.
+        self._accepts = inspect.signature(type(base).forward).parameters
         self._separator = step_separator
         positions = getattr(loaded.model.config, "max_position_embeddings", None)
         limits = (max_length, positions, loaded.tokenizer.model_max_length, 1 << 30)
@@ -117,7 +121,8 @@ class LocalRewardWorker(FunctionWorker):
             return self._score(texts[:half]) + self._score(texts[half:])
         return [WorkerError(f"Out of memory on {len(texts[0])} tokens. Set a lower max_length.")]
 
-    def _forward(self, texts: list[Text]) -> torch.Tensor:
+    def _forward(self, texts: list[Text]) -> list[torch.Tensor]:
+        """For each text, a row of logits for each step, or one row for the whole."""
         model, width = self._model, max(map(len, texts))
         if model is None:
             raise WorkerError("This LocalRewardWorker was shut down. Make a new one.")
@@ -127,17 +132,26 @@ class LocalRewardWorker(FunctionWorker):
                 filler = [pad if name == "input_ids" else 0]
                 rows = [text.inputs[name] + filler * (width - len(text)) for text in texts]
                 inputs[name] = torch.tensor(rows, device=model.device)
-            logits: torch.Tensor = model(**inputs)[0]
+            savings: dict[str, Any] = {"use_cache": False} if "use_cache" in self._accepts else {}
+            kept = list(range(width))
+            if self._columns and "logits_to_keep" in self._accepts:  # Each is a whole vocabulary.
+                kept = sorted({end for text in texts for end in text.step_ends})
+                savings["logits_to_keep"] = torch.tensor(kept)
+            logits = model(**inputs, **savings)[0]
         if logits.ndim != (3 if self._separator else 2):
             raise ConfigError(
                 f"{type(model).__name__} does not fit these settings. A model that scores tokens "
                 "needs step_separator, and one that scores whole texts takes none."
             )
-        return logits
+        if not self._separator:
+            return list(logits[:, None])
+        return [
+            rows[[bisect_left(kept, end) for end in text.step_ends]]
+            for text, rows in zip(texts, logits, strict=True)
+        ]
 
     def _read(self, text: Text, logits: torch.Tensor) -> Reward:
         usage = Usage(prompt_tokens=len(text), calls=1)
-        logits = logits[text.step_ends] if self._separator else logits[None]
         logits = (logits[:, self._columns] if self._columns else logits).float()
         if logits.shape[1] > 1:
             scores = logits.softmax(-1)[:, self._label].tolist()

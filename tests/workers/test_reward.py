@@ -111,6 +111,26 @@ def test_a_language_model_gives_its_verdict_at_the_separator():
     assert reward.step_scores == pytest.approx(verdicts.softmax(-1)[:, 0].tolist(), abs=1e-5)
 
 
+def test_no_cache_is_kept_and_only_the_steps_get_logits():
+    model, outputs = tiny_model(), []
+    model.register_forward_hook(lambda _, __, output: outputs.append(output))
+    worker = tiny_worker(model, step_separator="@", verdict_tokens=("+", "-"))
+    batch = tasks(["a\n\nb", "a\n\nlonger\n\nc"])
+    together = score(worker, batch)
+    [output] = outputs
+    assert output.past_key_values is None
+    assert output.logits.shape[:2] == (2, 4)
+    for task, reward in zip(batch, together, strict=True):
+        assert reward.step_scores == pytest.approx(score(worker, [task])[0].step_scores, abs=1e-5)
+
+
+def test_a_classifier_keeps_no_cache():
+    model, outputs = headed(AutoModelForSequenceClassification, num_labels=1), []
+    model.register_forward_hook(lambda _, __, output: outputs.append(output))
+    score(tiny_worker(model), tasks())
+    assert [output.past_key_values for output in outputs] == [None]
+
+
 def test_a_long_text_or_a_wrong_task_fails_alone():
     wrong = GenerationTask(prompt="x", worker_tag="reward")
     long, fine, other = score(tiny_worker(), [*tasks(["x" * 600, "x"]), wrong])

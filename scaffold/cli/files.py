@@ -22,6 +22,7 @@ from scaffold import (
     WorkerError,
 )
 from scaffold.cli.errors import report
+from scaffold.cli.model_options import recorded
 from scaffold.cli.models import model_name
 from scaffold.cli.options import Options, flag
 from scaffold.cli.terminal import console, note, one_line
@@ -76,6 +77,7 @@ def run_settings(
     """What decides a run's answers. A time-out or a cap may change between attempts."""
     settings = {
         "model": model_name(options),
+        "model_options": recorded(options) or None,
         **more,
         "options": options.settings or None,
         **options.sampling,

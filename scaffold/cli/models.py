@@ -11,6 +11,7 @@ from urllib.parse import urlsplit
 
 import scaffold.workers
 from scaffold import ConfigError, ScaffoldingLlm, ToolListTask, Worker
+from scaffold.cli.model_options import arguments_for, check_model_options, speak_of_a_local_model
 from scaffold.cli.options import Options, parse_settings
 from scaffold.cli.terminal import note
 from scaffold.cli.user_code import is_file, own_worker
@@ -48,6 +49,9 @@ def open_workers(options: Options) -> Iterator[dict[str, Worker]]:
     if reward_options and not loads_reward:
         raise ConfigError("--reward-option needs --reward-model with a hub name or a folder.")
     url = _server_url(options, list(models.values()))
+    if options.model_option and not models:
+        raise ConfigError("--model-option is for a model that is given by its name or folder.")
+    check_model_options(options, remote=bool(url))
     local = options.given("device", "dtype")
     if (url or not models) and (
         idle := ({} if loads_reward else local) | options.given("num_gpus")
@@ -71,6 +75,7 @@ def open_workers(options: Options) -> Iterator[dict[str, Worker]]:
                 base_url=url,
                 num_gpus=options.num_gpus,
                 **({} if url else local),
+                **arguments_for(options, tag),
             )
             workers[tag] = stack.enter_context(worker)
         if reward is not None and loads_reward:
@@ -103,7 +108,7 @@ def open_llm(
 
 
 def model_name(options: Options) -> str:
-    return options.model or _announce_default(options.device)
+    return options.model or _announce_default(options.model_settings.get("device", options.device))
 
 
 def default_model(kind: str, memory: int) -> str:
@@ -123,6 +128,8 @@ def _server_url(options: Options, models: Collection[str | None]) -> str | None:
         return options.base_url
     url = os.environ.get("OPENAI_BASE_URL")
     if not url or options.base_url == "" or options.given("device", "dtype", "num_gpus"):
+        return None
+    if speak_of_a_local_model(options):
         return None
     if not models or any(model is None or os.path.isdir(model) for model in models):
         return None

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import inspect
 import json
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Container, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any
@@ -59,6 +59,10 @@ class Options:
             "-m",
         ),
     ] = None
+    model_option: Annotated[
+        list[str] | None,
+        model_flag("An argument of LocalWorker or OpenAIWorker. Repeatable.", metavar="NAME=VALUE"),
+    ] = None
     base_url: Annotated[
         str | None, model_flag("An OpenAI-compatible server. Default: $OPENAI_BASE_URL.")
     ] = None
@@ -110,7 +114,20 @@ class Options:
     def implied_sampling(self) -> dict[str, Any]:
         """The part of `sampling` that no flag asked for."""
         implied = {} if self.model else _DEFAULT_MODELS_SAMPLING
-        return {name: value for name, value in implied.items() if not self.given(name)}
+        asked = self.given(*implied) | self.model_defaults
+        return {name: value for name, value in implied.items() if name not in asked}
+
+    @property
+    def model_settings(self) -> dict[str, Any]:
+        """The arguments of the model's worker that --model-option sets."""
+        return parse_settings(self.model_option or (), texts=("api_key", "revision", "tokenizer"))
+
+    @property
+    def model_defaults(self) -> dict[str, Any]:
+        defaults = self.model_settings.get("defaults") or {}
+        if not isinstance(defaults, dict):
+            raise ConfigError("""--model-option defaults takes JSON, such as '{"top_k": 20}'.""")
+        return defaults
 
     @property
     def scheduling(self) -> dict[str, Any]:
@@ -160,8 +177,8 @@ class ManyOptions(Options):
         return super().scheduling | self.given("max_parallel_requests")
 
 
-def parse_settings(pairs: Iterable[str]) -> dict[str, Any]:
-    """NAME=VALUE pairs. A value is JSON if it can be, and else text."""
+def parse_settings(pairs: Iterable[str], texts: Container[str] = ()) -> dict[str, Any]:
+    """NAME=VALUE pairs. A value is JSON if it can be and is not one of `texts`, and else text."""
     settings = {}
     for pair in pairs:
         name, equals, text = pair.partition("=")
@@ -171,7 +188,8 @@ def parse_settings(pairs: Iterable[str]) -> dict[str, Any]:
             value = json.loads(text.lower() if text in ("True", "False") else text)
         except ValueError:
             value = None if text == "None" else text
-        settings[name.replace("-", "_")] = value
+        name = name.replace("-", "_")
+        settings[name] = text if name in texts else value
     return settings
 
 

@@ -52,7 +52,7 @@ def serve(
     system, options = options.system, replace(options, system=None)
     chosen = several_methods(options, split_commas(method) or ["sample"], [n] if n else [])
     methods = {each.name: each.controller for each in chosen}
-    tokens = options.max_tokens or MAX_TOKENS
+    tokens = options.max_tokens or options.model_defaults.get("max_tokens") or MAX_TOKENS
     limits = Limits(max_body_bytes, max_choices, tokens, options.max_parallel_requests + max_queue)
 
     shell, file = origins()

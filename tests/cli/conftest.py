@@ -8,6 +8,7 @@ import pytest
 
 import scaffold.workers
 from scaffold.cli.main import main
+from scaffold.cli.models import _announce_default
 from tests.cli.fake_model import FakeModel
 
 ROOT = Path(__file__).parents[2]
@@ -34,6 +35,7 @@ class Outcome(NamedTuple):
 
 @pytest.fixture(autouse=True)
 def _own_folder_and_environment(tmp_path, monkeypatch):
+    _announce_default.cache_clear()
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", sys.path.copy())
     before, modules = dict(os.environ), set(sys.modules)

@@ -24,6 +24,7 @@ from scaffold.controllers.method import (
 from scaffold.controllers.sample import Sample
 from scaffold.controllers.scorers import rank
 from scaffold.controllers.tally import Extract, Same, Tally
+from scaffold.core.tokens import TokenArray
 
 _QUORUM = 4  # The fewest equal answers at which AdaptiveVote, too, trusts a lead.
 
@@ -122,9 +123,8 @@ class Confidence:
 
     def __call__(self, token: Token) -> bool:
         # Servers write a very low number, or minus infinity, for a token that cannot occur.
-        logprobs = [
-            max(top.logprob, -100.0) for top in token.top_logprobs if top.logprob is not None
-        ]
+        known = TokenArray.of(token.top_logprobs).known_logprobs()
+        logprobs = [max(logprob, -100.0) for logprob in known]
         if not logprobs:  # Some servers give none for the last token.
             return False
         self.recent.append(-fmean(logprobs))

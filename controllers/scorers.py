@@ -25,6 +25,7 @@ from scaffold.controllers.judge import Judge
 from scaffold.controllers.method import Inner, sampling_of, standing
 from scaffold.core.results import as_reward
 from scaffold.core.scales import Rated
+from scaffold.core.tokens import TokenArray
 
 
 @dataclass(frozen=True)
@@ -119,7 +120,7 @@ def best_of(samples: Sequence[ScaffoldingOutput]) -> ScaffoldingOutput:
 
 def _mean_logprob(sample: ScaffoldingOutput) -> float:
     tokens = None if sample.generation is None else sample.generation.logprobs
-    logprobs = [token.logprob for token in tokens or () if token.logprob is not None]
+    logprobs = TokenArray.of(tokens or ()).known_logprobs()
     if not logprobs:
         raise ConfigError(
             "SelfConfidence needs log-probabilities, and the sample has none. The inner "

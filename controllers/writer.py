@@ -6,6 +6,7 @@ from typing import Any
 from scaffold import ConfigError, Generation, Steps
 from scaffold.controllers.method import Inner, output_of, sampling_of
 from scaffold.core.text import THOUGHT_MARKS, split_thoughts
+from scaffold.core.tokens import TokenArray
 
 BLANK = Generation(text="")
 
@@ -54,7 +55,7 @@ def join(draft: Generation, piece: Generation | str) -> Generation:
         text=text,
         reasoning=reasoning,
         raw_text=raw_text,
-        logprobs=[*(draft.logprobs or ()), *(piece.logprobs or ())] or None,
+        logprobs=TokenArray.of(draft.logprobs or ()) + (piece.logprobs or ()) or None,
         tool_calls=piece.tool_calls,
         finish_reason=piece.finish_reason,
         budget_exceeded=draft.budget_exceeded or piece.budget_exceeded,

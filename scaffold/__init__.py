@@ -11,15 +11,7 @@ from scaffold.core.errors import (
 from scaffold.core.handle import Chunk, ScaffoldingResult
 from scaffold.core.llm import ScaffoldingLlm
 from scaffold.core.request import Request
-from scaffold.core.results import (
-    Generation,
-    Reward,
-    ScaffoldingOutput,
-    Score,
-    Token,
-    ToolCall,
-    Usage,
-)
+from scaffold.core.results import Generation, Reward, ScaffoldingOutput, Score, ToolCall, Usage
 from scaffold.core.task_collections import TaskCollection, TokenCounter
 from scaffold.core.tasks import (
     CallTask,
@@ -30,6 +22,7 @@ from scaffold.core.tasks import (
     ToolCallTask,
     ToolListTask,
 )
+from scaffold.core.tokens import Token
 from scaffold.core.trace import Trace
 from scaffold.core.worker import Worker
 

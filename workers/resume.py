@@ -7,8 +7,9 @@ from typing import Any
 
 from scaffold.core.errors import ConfigError, WorkerError
 from scaffold.core.progress import Progress, current_progress
-from scaffold.core.results import Generation, Token
+from scaffold.core.results import Generation
 from scaffold.core.tasks import GenerationTask
+from scaffold.core.tokens import Token
 
 Items = AsyncGenerator[Any, None]
 Source = Callable[[Any], Items]

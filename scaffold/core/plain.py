@@ -5,7 +5,7 @@ import datetime
 import json
 import math
 import reprlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from decimal import Decimal
 from enum import Enum
 from fractions import Fraction
@@ -16,6 +16,7 @@ from uuid import UUID
 from pydantic import BaseModel
 
 _AS_TEXT = (Decimal, Fraction, PurePath, UUID, datetime.date, datetime.time, datetime.timedelta)
+_RAW = (bytes, bytearray, memoryview, range)
 
 _brief = reprlib.Repr()
 _brief.maxstring = _brief.maxother = 200
@@ -48,7 +49,7 @@ def _convert(value: Any, lenient: bool) -> Any:
         return value if value.bit_length() < 14_280 else hex(value)
     if isinstance(value, float):
         return value if math.isfinite(value) else json.dumps(value)  # "NaN", "-Infinity"
-    if isinstance(value, list | tuple):
+    if isinstance(value, Sequence) and not isinstance(value, _RAW):
         return [_convert(item, lenient) for item in value]
     if isinstance(value, Mapping):
         return {_key(key, lenient): _convert(item, lenient) for key, item in value.items()}

@@ -4,11 +4,13 @@ A task that is cancelled or cut by `stop_when` never returns its result, yet its
 the scheduler gives each task a `Progress`, which a worker fills in before it lets go.
 """
 
+from collections.abc import Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
 
-from scaffold.core.results import FinishReason, Generation, Token, Usage
+from scaffold.core.results import FinishReason, Generation, Usage
 from scaffold.core.text import split_thoughts
+from scaffold.core.tokens import NO_ID, Token, TokenArray
 
 
 @dataclass(slots=True)
@@ -30,18 +32,19 @@ class Progress:
         )
 
     def generation(
-        self, tokens: list[Token], finish_reason: FinishReason, *, logprobs: bool
+        self, tokens: Sequence[Token], finish_reason: FinishReason, *, logprobs: bool
     ) -> Generation:
         """The whole result of a generation that ends with these tokens."""
         self.completion_tokens = len(tokens)
-        raw_text = "".join([token.text for token in tokens])
+        tokens = TokenArray.of(tokens)
+        raw_text = "".join(tokens.texts)
         reasoning, text = split_thoughts(raw_text, self.open_thought)
-        ids = [token.id for token in tokens if token.id is not None]
+        ids = tokens.ids.tolist()
         return Generation(
             text=text,
             reasoning=reasoning,
             raw_text=raw_text,
-            token_ids=ids if len(ids) == len(tokens) else None,
+            token_ids=None if NO_ID in ids else ids,
             prompt_token_ids=self.prompt_token_ids,
             logprobs=tokens if logprobs else None,
             finish_reason=finish_reason,

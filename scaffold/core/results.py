@@ -5,6 +5,8 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, FiniteFloat, model_validator
 
+from scaffold.core.tokens import Tokens
+
 FinishReason = Literal["stop", "length", "stop_when", "tool_calls"]
 
 
@@ -60,18 +62,6 @@ def total_usage(parts: Iterable[Usage]) -> Usage:
 NO_USAGE = Usage()
 
 
-class Token(Frozen):
-    """One generated token. The texts of a generation's tokens join to its `raw_text`.
-
-    So `text` is empty for the start of a split character, the EOS and a stop string.
-    """
-
-    text: str
-    id: int | None = None
-    logprob: float | None = None
-    top_logprobs: list["Token"] = Field(default_factory=list)
-
-
 class ToolCall(Frozen):
     """A model's request to call a tool."""
 
@@ -92,7 +82,7 @@ class Generation(Frozen):
     raw_text: str = Field(default_factory=lambda fields: fields.get("text", ""))
     token_ids: list[int] | None = Field(default=None, repr=False)
     prompt_token_ids: list[int] | None = Field(default=None, repr=False)
-    logprobs: list[Token] | None = Field(default=None, repr=False)
+    logprobs: Tokens | None = Field(default=None, repr=False)
     tool_calls: list[ToolCall] = Field(default_factory=list)
     finish_reason: FinishReason = "stop"
     budget_exceeded: bool = False
@@ -127,7 +117,7 @@ def as_reward(number: Any) -> Reward:
 class Score(Frozen):
     """The result of a `ScoreTask`: the continuation's tokens, and the sum of their `logprob`s."""
 
-    logprobs: list[Token] = Field(repr=False)
+    logprobs: Tokens = Field(repr=False)
     total: float
     usage: Usage = NO_USAGE
 

@@ -8,8 +8,9 @@ from typing import Any
 
 from scaffold.core.errors import WorkerError
 from scaffold.core.progress import Progress
-from scaffold.core.results import Generation, Token
+from scaffold.core.results import Generation
 from scaffold.core.tasks import GenerationTask
+from scaffold.core.tokens import Token
 from scaffold.core.watchers import own_copy
 from scaffold.core.worker import Worker
 

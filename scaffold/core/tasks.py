@@ -9,7 +9,8 @@ from typing import Annotated, Any, Generic, TypeVar
 from pydantic import BaseModel, BeforeValidator, Field, ValidationError, field_validator
 
 from scaffold.core.errors import ConfigError, describe
-from scaffold.core.results import Frozen, Generation, Reward, Score, Token
+from scaffold.core.results import Frozen, Generation, Reward, Score
+from scaffold.core.tokens import Token
 
 R = TypeVar("R")
 Tag = str | Enum

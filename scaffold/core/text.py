@@ -4,7 +4,7 @@ import re
 from collections import deque
 from collections.abc import Sequence
 
-from scaffold.core.results import Token
+from scaffold.core.tokens import Token
 
 # How model families open and close their thinking.
 THOUGHT_MARKS = (
@@ -61,24 +61,25 @@ def split_thoughts(raw_text: str, opened: str = "") -> tuple[str | None, str]:
     return None, raw_text
 
 
-class StopScanner:
-    """Passes tokens on, but holds back those that may turn out to begin a stop string.
+class TextScanner:
+    """Passes pieces of text on, but holds back those that may turn out to begin a stop string.
 
-    Every token comes out once. Those within a stop string come out with that text removed.
+    Every piece comes out once. Those within a stop string come out with that text removed.
     """
 
     def __init__(self, stops: Sequence[str]) -> None:
         self.stopped = False
         self._stops = stops
-        self._held: deque[Token] = deque()
+        self._firsts = {stop[0] for stop in stops}
+        self._held: deque[str] = deque()
         self._text = ""
 
-    def push(self, token: Token) -> list[Token]:
-        """Take the next token, and return the tokens that are now safe to show."""
-        if not self._stops:
-            return [token]
-        self._held.append(token)
-        self._text += token.text
+    def push(self, piece: str) -> list[str]:
+        """Take the next piece, and return the pieces that are now safe to show."""
+        if not self._held and self._firsts.isdisjoint(piece):
+            return [piece]
+        self._held.append(piece)
+        self._text += piece
         # The match that ends first wins, so the cut does not depend on how text was tokenised.
         matches = [
             (start + len(stop), start)
@@ -90,13 +91,13 @@ class StopScanner:
             return self._cut(min(matches)[1])
         safe = self._first_possible_start()
         released = []
-        while self._held and len(self._held[0].text) <= safe:
+        while self._held and len(self._held[0]) <= safe:
             released.append(self._held.popleft())
-            safe -= len(released[-1].text)
-            self._text = self._text[len(released[-1].text) :]
+            safe -= len(released[-1])
+            self._text = self._text[len(released[-1]) :]
         return released
 
-    def flush(self) -> list[Token]:
+    def flush(self) -> list[str]:
         """At the end of the text, return what was held back for nothing."""
         return self._cut(len(self._text))
 
@@ -107,12 +108,34 @@ class StopScanner:
                 return start
         return len(self._text)
 
-    def _cut(self, keep: int) -> list[Token]:
+    def _cut(self, keep: int) -> list[str]:
         released = []
-        for token in self._held:
-            text = token.text[:keep]
-            keep -= len(text)
-            released.append(token.model_copy(update={"text": text}))
+        for piece in self._held:
+            released.append(piece[:keep])
+            keep -= len(released[-1])
         self._held.clear()
         self._text = ""
         return released
+
+
+class StopScanner:
+    """A `TextScanner` for whole tokens."""
+
+    def __init__(self, stops: Sequence[str]) -> None:
+        self._scanner = TextScanner(stops)
+        self._held: deque[Token] = deque()
+
+    @property
+    def stopped(self) -> bool:
+        return self._scanner.stopped
+
+    def push(self, token: Token) -> list[Token]:
+        self._held.append(token)
+        return list(map(self._release, self._scanner.push(token.text)))
+
+    def flush(self) -> list[Token]:
+        return list(map(self._release, self._scanner.flush()))
+
+    def _release(self, text: str) -> Token:
+        token = self._held.popleft()
+        return token if text == token.text else token.model_copy(update={"text": text})

@@ -12,7 +12,7 @@ from starlette.types import Receive, Scope, Send
 from scaffold.core.controller import AnyController, Steps, run_parallel
 from scaffold.core.handle import ScaffoldingResult
 from scaffold.core.progress import Progress, current_progress
-from scaffold.core.results import Token
+from scaffold.core.tokens import Token
 from scaffold.server.errors import as_api_error
 from scaffold.server.replies import Json, Reply, Step
 

@@ -5,7 +5,8 @@ import time
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from scaffold.core.results import Generation, ScaffoldingOutput, Token, ToolCall, Usage
+from scaffold.core.results import Generation, ScaffoldingOutput, ToolCall, Usage
+from scaffold.core.tokens import Token
 from scaffold.core.tools import assistant_turn
 from scaffold.server.bodies import Body, ChatBody
 from scaffold.server.thoughts import ThoughtSplitter
@@ -119,7 +120,7 @@ class Reply:
             if generation.finish_reason == "length":
                 piece.finish_reason = "length"
             if generation.text == piece.text:  # Else the method has rewritten it.
-                piece.tokens = generation.logprobs or []
+                piece.tokens = list(generation.logprobs or ())
                 if not self._body.is_chat:
                     piece.text = generation.raw_text
         if isinstance(self._body, ChatBody) and self._body.tools:

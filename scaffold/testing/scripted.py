@@ -18,9 +18,10 @@ from scaffold.core.controller import (
 )
 from scaffold.core.errors import ConfigError
 from scaffold.core.progress import Progress
-from scaffold.core.results import FinishReason, Generation, Reward, Token, as_reward
+from scaffold.core.results import FinishReason, Generation, Reward, as_reward
 from scaffold.core.tasks import CallTask, GenerationTask, RewardTask, Task, tag_name
 from scaffold.core.text import StopScanner, open_thought
+from scaffold.core.tokens import Token
 
 Script = Iterable[Any] | Callable[[Any], Any]
 

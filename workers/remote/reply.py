@@ -6,9 +6,10 @@ from typing import Any
 
 from scaffold.core.errors import WorkerError
 from scaffold.core.progress import Progress
-from scaffold.core.results import FinishReason, Generation, Token, ToolCall
+from scaffold.core.results import FinishReason, Generation, ToolCall
 from scaffold.core.tasks import GenerationTask
 from scaffold.core.text import THOUGHT_MARKS, StopScanner, open_thought, split_thoughts
+from scaffold.core.tokens import Token
 from scaffold.core.tools import json_schema_of, tools_by_name
 from scaffold.workers.remote.connection import Json
 from scaffold.workers.remote.errors import Refused, Transient

@@ -12,9 +12,9 @@ from scaffold.core.journal.records import End, Record, Reference, Start, TaskEnd
 from scaffold.core.journal.turns import UNRECORDED, Turns
 from scaffold.core.plain import NotJson, plain
 from scaffold.core.request import Settings
-from scaffold.core.results import Token
 from scaffold.core.snapshot import outline, snapshot
 from scaffold.core.tasks import CallTask, GenerationTask, Task, tag_name
+from scaffold.core.tokens import Token
 from scaffold.core.trace import Path, Trace
 from scaffold.core.worker import HOW_TO_NAME, Worker, as_name, culprit_in
 

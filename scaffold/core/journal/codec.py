@@ -3,13 +3,15 @@
 import functools
 import hashlib
 import json
+from collections.abc import Sequence
 from typing import Any
 
 from pydantic import PydanticUserError, TypeAdapter
 
 from scaffold.core.plain import NotJson, plain
-from scaffold.core.results import Generation, Reward, Score, Token
+from scaffold.core.results import Generation, Reward, Score
 from scaffold.core.tasks import GenerationTask, Task, tag_name
+from scaffold.core.tokens import Token
 from scaffold.core.tools import json_schema_of, tool_schema
 from scaffold.core.trace import Path
 from scaffold.core.watchers import own_copy
@@ -36,7 +38,7 @@ def task_key(path: Path, task: Task[Any], fingerprint: str) -> str:
     return digest([path, type(task).__name__, sorted(plain(fields).items()), str(fingerprint)])
 
 
-def cuts_alike(task: GenerationTask, tokens: list[Token], result: Generation) -> bool:
+def cuts_alike(task: GenerationTask, tokens: Sequence[Token], result: Generation) -> bool:
     """Whether the task's watcher ends these tokens just where the recorded one did."""
     watcher = own_copy(task.stop_when)
     cuts = (count for count, token in enumerate(tokens, 1) if watcher and watcher(token))

@@ -40,7 +40,8 @@ class LocalWorker(Worker):
         max_batch_size: The most sequences that run at once: by default 256 on CUDA, else 64.
         kv_cache_tokens: The size of the cache, which also bounds a sequence's length.
         memory_fraction: Size the cache as this share of the memory that the weights leave free.
-        process: Run the engine in a child process.
+        process: Run the engine in a child process. By default a model that is given by name does
+            on CUDA, so that no Python code of the caller's can keep the GPU waiting.
         tensor_parallel: Split the model over this many devices, each with a process.
     """
 
@@ -62,7 +63,7 @@ class LocalWorker(Worker):
         max_batch_size: int | None = None,
         kv_cache_tokens: int | None = None,
         memory_fraction: float | None = None,
-        process: bool = False,
+        process: bool | None = None,
         tensor_parallel: int = 1,
     ) -> None:
         self.defaults = check_sampling("defaults", defaults or {})
@@ -78,7 +79,7 @@ class LocalWorker(Worker):
         options = Options(model, loading, batching, *sizes, tensor_parallel)
         self._updates = self._updating = 0
         self._make_link: Callable[[Listener], Link] | None
-        if process or tensor_parallel > 1:
+        if tensor_parallel > 1 or (_suits_a_child(model, device) if process is None else process):
             from scaffold.workers.engine.transport.process_link import ProcessLink
 
             self._make_link = partial(ProcessLink, options)
@@ -97,7 +98,7 @@ class LocalWorker(Worker):
     def fingerprint(self) -> str:
         if self._updating:  # A task that starts now must not be recorded under the old weights.
             return f"changing-{secrets.token_hex(8)}"
-        digest = self._client.link.fingerprint
+        digest = self._client.link.ready.fingerprint
         if self._watch is not None:
             digest = self._watch.fingerprint(by_values=self._client.is_idle)
         return f"{digest}-{self._updates}" if self._updates else digest
@@ -142,7 +143,8 @@ class LocalWorker(Worker):
     async def _update(self, state_dict: Mapping[str, Any] | None) -> None:
         self._updating += 1
         try:
-            self._client.link.fingerprint = await self._result(lambda id: Update(id, state_dict))
+            link, digest = self._client.link, await self._result(lambda id: Update(id, state_dict))
+            link.ready = link.ready._replace(fingerprint=digest)
             self._updates += 1
         finally:
             self._updating -= 1
@@ -171,3 +173,11 @@ class LocalWorker(Worker):
         given = {name: getattr(task, name) for name in kind.model_fields}
         plain = kind(**(given | fields))  # Validated again, since a task's copy is not.
         return lambda id: Submit(id, plain, stream, time.monotonic())
+
+
+def _suits_a_child(model: Any, device: Any) -> bool:
+    from scaffold.workers.devices import pick_device
+    from scaffold.workers.engine import transfers
+
+    is_named = isinstance(model, str | os.PathLike)
+    return is_named and os.name == "posix" and transfers.has_own_queue(pick_device(device))

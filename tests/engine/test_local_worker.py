@@ -25,6 +25,7 @@ from scaffold import (
 from scaffold.controllers import Sample
 from scaffold.workers import LocalWorker
 from scaffold.workers.engine.model.paged import PagedModel
+from scaffold.workers.engine.sampling.sampler import Sampler
 from scaffold.workers.engine.scheduling.prefix_tree import PAGE
 from tests.engine.support import (
     branching_prompts,
@@ -95,19 +96,40 @@ def test_unset_fields_come_from_the_worker_and_then_the_model():
         assert [len(generate(worker, "a", max_tokens=n).token_ids) for n in (None, 2)] == [9, 2]
 
 
-@pytest.mark.parametrize(
-    ("make", "words"),
-    [
-        (lambda: tiny_worker(tiny_model("gpt2", max_position_embeddings=32)), "context of 32"),
-        (lambda: tiny_worker(kv_cache_tokens=32), "cache of 32. Raise kv_cache_tokens"),
-    ],
-)
-def test_the_context_limits_prompt_and_answer(make, words):
-    with make() as worker:
-        with pytest.raises(ConfigError, match=f"33 tokens.*{words}"):
+def test_the_context_limits_prompt_and_answer():
+    with tiny_worker(tiny_model("gpt2", max_position_embeddings=32)) as worker:
+        with pytest.raises(ConfigError, match=r"33 tokens.*context of 32"):
             generate(worker, random_ids(0, 33))
         result = generate(worker, random_ids(0, 30), max_tokens=100, ignore_eos=True)
     assert (len(result.token_ids), result.finish_reason) == (2, "length")
+
+
+def test_an_answer_that_outgrows_the_cache_fails_and_is_not_replayed(tmp_path):
+    def ask(size, max_tokens):
+        with (
+            tiny_worker(kv_cache_tokens=size) as worker,
+            ScaffoldingLlm(Sample(ignore_eos=True), worker, journal=tmp_path / "j") as llm,
+        ):
+            return llm.generate(random_ids(0, 21), max_tokens=max_tokens).usage.completion_tokens
+
+    with pytest.raises(ConfigError, match=r"after 11 tokens.*cache of 32\. Raise kv_cache_tokens"):
+        ask(32, 100)
+    assert (ask(32, 11), ask(512, 100)) == (11, 100)
+    with tiny_worker(kv_cache_tokens=32) as worker, pytest.raises(ConfigError, match="cache of 32"):
+        generate(worker, random_ids(0, 33))
+
+
+def test_tokens_that_the_model_suppresses_are_never_generated():
+    model, ids = tiny_model(), PROMPTS[0]
+    free = reference(model, ids, 12)
+    model.generation_config.suppress_tokens = free[1:]
+    model.generation_config.begin_suppress_tokens = free[:1]
+    with tiny_worker(model) as worker:
+        assert greedy(worker, [ids], 12) == [reference(model, ids, 12)]
+        samples = ids_of(run_all(worker, [sampled(ids, top_k=3)] * 16, seed=0))
+        [score] = run_all(worker, [ScoreTask(prompt=ids, continuation=free)])
+    assert not any(tokens[0] == free[0] or set(tokens) & set(free[1:]) for tokens in samples)
+    assert score.total > -100
 
 
 @pytest.mark.parametrize("length", [PAGE - 1, PAGE, PAGE + 1])
@@ -237,7 +259,7 @@ def test_scoring_survives_a_sampler_that_runs_out_of_memory(worker, monkeypatch)
 
     task = ScoreTask(prompt=PROMPTS[0], continuation=random_ids(0, 9))
     [expected] = run_all(worker, [task])
-    monkeypatch.setattr("scaffold.workers.engine.engine.sample", once)
+    monkeypatch.setattr(Sampler, "draw", once)
     assert run_all(worker, [task])[0].total == pytest.approx(expected.total, abs=1e-3)
 
 
@@ -342,12 +364,12 @@ def test_a_failure_that_is_kept_does_not_keep_the_model(monkeypatch):
     with tiny_worker(model) as worker:
         failures = run_all(worker, [greedy_task([9999], 1)])
         with monkeypatch.context() as patch:
-            patch.setattr("scaffold.workers.engine.engine.sample", lambda *_: 1 / 0)
+            patch.setattr(Sampler, "draw", lambda *_: 1 / 0)
             failures += run_all(worker, [greedy_task([1], 1)])
     del model
     gc.collect()
     assert [type(each) for each in failures] == [ConfigError, WorkerError]
-    assert "in _step" in "".join(traceback.format_exception(failures[1]))
+    assert "in _draw" in "".join(traceback.format_exception(failures[1]))
     assert weight() is None
 
 
@@ -356,8 +378,8 @@ def test_an_engine_whose_device_is_lost_stops(monkeypatch):
         raise RuntimeError("an illegal memory access")
 
     with tiny_worker() as worker:
-        monkeypatch.setattr("scaffold.workers.engine.engine.sample", lost)
-        monkeypatch.setattr("scaffold.workers.engine.engine.check_still_works", lost)
+        monkeypatch.setattr(Sampler, "draw", lost)
+        monkeypatch.setattr("scaffold.workers.engine.steps.check_still_works", lost)
         [failure] = run_all(worker, [greedy_task([1], 1)])
         assert "has stopped" in str(failure)
         assert not worker.stats().alive

@@ -8,6 +8,7 @@ from typing import Any, get_args
 from scaffold.core.errors import ConfigError, describe
 from scaffold.core.loop import logger
 from scaffold.workers.devices import is_out_of_memory
+from scaffold.workers.engine import transfers
 from scaffold.workers.engine.check import Check
 from scaffold.workers.engine.model.attention import PlainKernel
 from scaffold.workers.engine.model.by_length import ByLength
@@ -23,6 +24,11 @@ from scaffold.workers.engine.model.paged import PagedModel
 from scaffold.workers.engine.model.rope import stretches
 from scaffold.workers.engine.model.twin import make_twin
 from scaffold.workers.engine.options import Options
+from scaffold.workers.engine.sampling.truncation import (
+    Nucleus,
+    nucleus_by_candidates,
+    nucleus_by_sorting,
+)
 from scaffold.workers.engine.scheduling.admission import Admission
 from scaffold.workers.engine.scheduling.batcher import Batcher
 from scaffold.workers.engine.scheduling.prefix_tree import PAGE
@@ -123,6 +129,21 @@ class Builder:
             else:
                 return CohortRunner(twin, admission, mixing, short)
         raise ConfigError(f"{self._loaded.name} cannot be run: {_why(failure)}.") from failure
+
+    def nucleus(self) -> Nucleus:
+        """The way to find top-p's tokens that suits the device."""
+        device = self._loaded.model.device
+        if not transfers.has_own_queue(device):
+            return nucleus_by_candidates
+        if not self._plain:
+            try:
+                from scaffold.workers.engine.gpu.nucleus import check_nucleus, nucleus_by_search
+
+                check_nucleus(device)
+                return nucleus_by_search
+            except Exception as error:
+                self._warn(f"top_p sorts the whole vocabulary, since {_why(error)}.")
+        return nucleus_by_sorting
 
     def _warn(self, message: str) -> None:
         if message not in self._warned:

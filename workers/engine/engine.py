@@ -1,25 +1,23 @@
-"""The engine's loop: take commands, run a step, sample, report. It sleeps when it has no work."""
+"""The engine's loop: take commands, run a step, report. It sleeps when it has no work."""
 
-import traceback
 from collections import deque
 from collections.abc import Callable, Mapping
-from contextlib import suppress
-from itertools import groupby
-from operator import attrgetter
+from contextlib import AbstractContextManager, nullcontext, suppress
 from queue import SimpleQueue
 from typing import Any
 
 import torch
 from transformers import AutoModelForCausalLM
 
-from scaffold.core.errors import ScaffoldError, WorkerError, describe
-from scaffold.workers.devices import check_still_works, is_out_of_memory
+from scaffold.core.errors import WorkerError, describe
+from scaffold.workers.engine import transfers
 from scaffold.workers.engine.build import Builder
 from scaffold.workers.engine.messages import (
     Cancel,
     Command,
     EngineStats,
     Event,
+    Ready,
     Report,
     Stop,
     Submit,
@@ -28,9 +26,9 @@ from scaffold.workers.engine.messages import (
 from scaffold.workers.engine.model.weights import check_weights, load_weights
 from scaffold.workers.engine.options import Options
 from scaffold.workers.engine.requests.intake import Intake
-from scaffold.workers.engine.requests.jobs import GenerationJob, Job
-from scaffold.workers.engine.sampling.sampler import Drawn, sample
+from scaffold.workers.engine.sampling.sampler import Sampler
 from scaffold.workers.engine.scheduling.sequence import Runner
+from scaffold.workers.engine.steps import News, Stepper, WeightsChanged
 from scaffold.workers.pretrained import Loaded, load
 from scaffold.workers.weight_watch import WeightWatch
 
@@ -53,51 +51,64 @@ class Engine:
         if loaded.model.device.type == "cuda":
             torch.cuda.set_device(loaded.model.device)
         self._loaded = loaded
+        self._options = options
         self._builder = Builder(loaded, options)
-        self._failure = ""
-        self._runner: Runner | None = self._build()
         self._watch = watch
+        self._stepper: Stepper | None = None
+        self._failure = ""  # Why there is no stepper.
+        self._intake = Intake(loaded)
+        self._set_up()
         # After the first forward pass, in which a quantised model may rearrange its weights.
         self._edition = 0 if watch is None else watch.look_afresh()
-        self._intake = Intake(loaded, self._builder.limits)
-        self.fingerprint = loaded.fingerprint()
-        self._restarted: set[int] = set()
-        self._jobs: dict[int, Job] = {}
+        self.ready = Ready(loaded.fingerprint(), self._builder.limits.context, self._intake.limit)
         self._queued: deque[Submit | Update] = deque()  # Not empty for long, but for an update.
-        self._events: list[Event] = []
+        self._restarted: set[int] = set()
+        self._news = News()
         self._generated = self._prefilled_before = 0
 
-    def serve(self, inbox: SimpleQueue[list[Command]], report: Callable[[Report], None]) -> None:
+    def serve(
+        self,
+        inbox: SimpleQueue[list[Command]],
+        report: Callable[[Report], None],
+        while_busy: Callable[[], AbstractContextManager[object]] = nullcontext,
+    ) -> None:
         """Return at `Stop`. A task's failure is reported; only one of the engine's own raises."""
-        while True:
-            while not (self._jobs or self._queued or self._events) or not inbox.empty():
-                if not self._receive(inbox.get()):
-                    return
-            if self._queued and not self._jobs and isinstance(self._queued[0], Submit):
-                self._follow_weights(by_values=True)
-            self._start_queued()
-            if self._jobs:
-                self._step()
-            events, self._events = self._events, []
-            report(Report(events, self._stats()))
+        while self._receive(inbox.get()):
+            with while_busy():
+                while self._is_running or self._queued or self._news.events:
+                    while not inbox.empty():
+                        if not self._receive(inbox.get()):
+                            return
+                    self._start_queued()
+                    self._step()
+                    news, self._news = self._news, News()
+                    self._generated += len(news.counts)
+                    report(Report(news.events, self._stats(), news.counts))
 
     @property
-    def runner(self) -> Runner:
-        if self._runner is None:
-            raise WorkerError(
-                f"The model's new weights could not be taken: {self._failure} "
-                "Call update_weights() again."
-            )
-        return self._runner
+    def _is_running(self) -> bool:
+        return self._stepper is not None and bool(self._stepper.jobs)
 
     def _stats(self) -> EngineStats:
-        if self._runner is None:
+        if self._stepper is None:
             return EngineStats(self._generated, self._prefilled_before)
-        prefilled = self._prefilled_before + self._runner.computed_prompt_tokens
-        return EngineStats(self._generated, prefilled, *self._runner.load())
+        runner = self._stepper.runner
+        prefilled = self._prefilled_before + runner.computed_prompt_tokens
+        return EngineStats(self._generated, prefilled, *runner.load())
 
     def _build(self) -> Runner:
         return self._builder.build()
+
+    def _set_up(self) -> None:
+        runner, device = self._build(), self._loaded.model.device
+        limits = self._builder.limits
+        self._intake.limits = limits
+        sampler = Sampler(
+            limits.vocabulary, device, self._builder.nucleus(), self._intake.suppressed
+        )
+        # Ranks are sent their batches through the host, so the tokens must be there first.
+        overlaps = transfers.has_own_queue(device) and self._options.tensor_parallel == 1
+        self._stepper = Stepper(runner, sampler, device, self._is_stale, overlaps=overlaps)
 
     def _receive(self, commands: list[Command]) -> bool:
         """False at `Stop`. Not within `serve`, whose variables would keep an update's weights."""
@@ -111,114 +122,69 @@ class Engine:
         return True
 
     def _cancel(self, id: int) -> None:
-        if id in self._jobs:
-            self.runner.remove(self._jobs.pop(id).sequence)
+        if self._stepper is not None and id in self._stepper.jobs:
+            self._stepper.remove(id)
         elif self._queued:
             self._queued = deque(command for command in self._queued if command.id != id)
-        self._events.append(Event(id))  # Nobody waits for it, but it sends out fresh counts.
+        self._news.events.append(Event(id))  # Nobody waits for it, but it sends out fresh counts.
 
     def _start_queued(self) -> None:
-        while self._queued and not (self._jobs and isinstance(self._queued[0], Update)):
+        is_first = self._queued and not self._is_running and isinstance(self._queued[0], Submit)
+        if is_first and self._is_stale(by_values=True):
+            self._start_again()
+        while self._queued and not (self._is_running and isinstance(self._queued[0], Update)):
             command = self._queued.popleft()
             try:
-                if isinstance(command, Submit):
-                    job = self._intake.job(command)
-                    self.runner.add(job.sequence)
-                    self._jobs[command.id] = job
-                else:
+                if isinstance(command, Update):
                     check_weights(self._loaded.model, command.state_dict or {})
                     self._update(command)
+                elif self._stepper is None:
+                    raise WorkerError(
+                        f"The model's new weights could not be taken: {self._failure} "
+                        "Call update_weights() again."
+                    )
+                else:
+                    self._stepper.add(self._intake.job(command))
             except Exception as error:
-                self._fail(command.id, error)
+                self._news.fail(command.id, error)
+
+    def _step(self) -> None:
+        try:
+            if self._stepper is not None and self._stepper.jobs:
+                self._stepper.step(self._news)
+            return
+        except WeightsChanged:
+            pass  # Its traceback holds the old cache, which must go before the new one comes.
+        self._start_again()
 
     def _update(self, command: Update) -> None:
         self._rebuild(command.state_dict or {})
-        self.fingerprint = self._loaded.fingerprint()
-        self._events.append(Event(command.id, outcome=self.fingerprint))
+        self._news.events.append(Event(command.id, outcome=self._loaded.fingerprint()))
 
     def _rebuild(self, state_dict: Mapping[str, Any]) -> None:
         self._prefilled_before = self._stats().prefilled_tokens
-        self._runner = None  # The old pool and packed weights go before the new ones come.
+        self._stepper = None  # The old pool and packed weights go before the new ones come.
         try:
             load_weights(self._loaded.model, state_dict)
             if self._watch is not None:
                 self._edition = self._watch.look_afresh()
-            self._runner = self._build()
+            self._set_up()
         except Exception as error:
             self._failure = describe(error)
             raise
 
-    def _follow_weights(self, *, by_values: bool) -> bool:
-        """If the model's owner has changed it, start again on the new weights and return True."""
-        if self._watch is None or self._watch.edition(by_values=by_values) == self._edition:
-            return False
+    def _is_stale(self, *, by_values: bool = False) -> bool:
+        return self._watch is not None and self._watch.edition(by_values=by_values) != self._edition
+
+    def _start_again(self) -> None:
+        """The model's owner has changed it. The jobs begin anew, on the new weights."""
         commands = []
-        for id, job in self._jobs.items():
-            is_shown = job.command.stream and job.sequence.answered
-            if is_shown or (job.sequence.answered and id in self._restarted):
-                self._fail(id, WorkerError(_CHANGED))
+        for id, job in self._stepper.jobs.items() if self._stepper else ():
+            if job.sequence.answered and (job.command.stream or id in self._restarted):
+                self._news.fail(id, WorkerError(_CHANGED))
             else:
                 commands.append(job.command)
         self._restarted = {command.id for command in commands}
-        self._jobs.clear()
         self._queued.extendleft(reversed(commands))
         with suppress(Exception):  # Each task will fail with the cause.
             self._rebuild({})
-        return True
-
-    def _step(self) -> None:
-        try:
-            logits, reads = self.runner.step()
-            jobs = [self._jobs[sequence.id] for sequence, _ in reads]
-            draws = [
-                self._jobs[sequence.id].draw(row, nth)
-                for _, own in groupby(reads, attrgetter("sequence"))
-                for nth, (sequence, row) in enumerate(own)
-            ]
-            results = sample(logits, draws)
-        except Exception as error:
-            check_still_works(self._loaded.model.device)
-            if self._follow_weights(by_values=False):
-                return
-            for sequence in self.runner.recover(is_out_of_memory(error)):
-                del self._jobs[sequence.id]
-                self._fail(sequence.id, error)
-            return
-        if self._follow_weights(by_values=False):  # The step may have seen both old and new.
-            return
-        for job, drawn in zip(jobs, results, strict=True):
-            if job.sequence.id in self._jobs:  # A scored one may have failed at an earlier token.
-                self._take(job, drawn)
-        if any(drawn.token < 0 for drawn in results):
-            # NaN spreads to the tokens before it, which the cache would hand to others.
-            for sequence in self.runner.recover(out_of_memory=False):
-                self.runner.add(sequence)
-
-    def _take(self, job: Job, drawn: Drawn) -> None:
-        id = job.sequence.id
-        try:
-            if drawn.token < 0:
-                raise WorkerError("The model's logits are not finite. Try another dtype.")
-            self._generated += isinstance(job, GenerationJob)
-            self._events.append(job.take(drawn))
-        except Exception as error:
-            self._fail(id, error)
-        if self._events[-1].outcome is not None:
-            self.runner.remove(self._jobs.pop(id).sequence)
-
-    def _fail(self, id: int, cause: Exception) -> None:
-        _drop_frames(cause)
-        error = cause
-        if not isinstance(cause, ScaffoldError):
-            error = WorkerError(f"The engine failed: {describe(cause)}")
-            error.__cause__ = cause
-        self._events.append(Event(id, outcome=error))
-
-
-def _drop_frames(error: BaseException | None) -> None:
-    """Or a user who keeps a failed result would keep the step's tensors, and the weights."""
-    while error is not None and error.__traceback__ is not None:
-        if not isinstance(error, ScaffoldError):
-            error.add_note("".join(traceback.format_tb(error.__traceback__)).rstrip())
-        error.__traceback__ = None
-        error = error.__cause__ or error.__context__

@@ -1,12 +1,20 @@
 """All that passes between a `LocalWorker` and its engine, on a thread or in another process."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from scaffold.core.progress import Progress
-from scaffold.core.results import Token
 from scaffold.core.tasks import GenerationTask, ScoreTask
+from scaffold.core.tokens import Token
+
+
+class Ready(NamedTuple):
+    """What an engine tells of itself once it has started."""
+
+    fingerprint: str
+    context: int
+    max_tokens: int | None  # The model's own default.
 
 
 class Submit(NamedTuple):
@@ -38,8 +46,7 @@ class Event(NamedTuple):
     """News of one command. The last holds its outcome: a result, or an exception."""
 
     id: int
-    generated: int = 0
-    tokens: tuple[Token, ...] = ()  # Only for a stream.
+    tokens: Sequence[Token] = ()  # Only for a stream.
     progress: Progress | None = None  # Only with the first token.
     outcome: Any = None
 
@@ -59,3 +66,4 @@ class EngineStats:
 class Report(NamedTuple):
     events: list[Event]
     stats: EngineStats | None
+    counts: Mapping[int, int]  # The tokens so far of each generation that gained one.

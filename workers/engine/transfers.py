@@ -7,6 +7,11 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 
+def has_own_queue(device: torch.device) -> bool:
+    """Whether the device works while the host goes on, so that reading a result stalls it."""
+    return device.type == "cuda"
+
+
 def send(values: NDArray[Any], device: torch.device) -> Tensor:
     """Only a copy from pinned memory does not wait for the GPU. On a CPU nothing is copied."""
     tensor = torch.from_numpy(values)

@@ -6,10 +6,11 @@ import pytest
 
 from scaffold import GenerationTask
 from scaffold.core.progress import Progress
-from scaffold.core.text import StopScanner
+from scaffold.core.text import TextScanner
 from scaffold.workers.engine.messages import Submit
 from scaffold.workers.engine.requests.jobs import GenerationJob
-from scaffold.workers.engine.sampling.sampler import Drawn, Sampling
+from scaffold.workers.engine.requests.spelling import Speller
+from scaffold.workers.engine.sampling.sources import Sampling, Source
 from scaffold.workers.engine.scheduling.sequence import Sequence
 
 LETTERS = ["a", "b", "ab", " ", "é", "🙂"]
@@ -17,22 +18,27 @@ BROKEN = [b"\xff", b"\xf0\x9f", b"\xa9"]
 EOS = -7
 
 
+class Pieces(list):
+    @property
+    def texts(self):
+        return [piece.decode(errors="replace") for piece in self]
+
+
 def generate(pieces, stops, ends_with_eos):
     """Token n is piece n. Return the generation, and the text that was streamed."""
     tokens = [*range(len(pieces)), *[EOS] * ends_with_eos]
     job = GenerationJob(
         Submit(0, GenerationTask(prompt="x"), stream=True, time=0),
-        Sequence(0, [0], 1),
-        dict(enumerate(pieces)),
-        Sampling(),
-        max_tokens=len(pieces) + 5 * ends_with_eos,
+        Sequence(0, [0], 1, limit=len(pieces) + 5 * ends_with_eos),
+        Source(Sampling(), []),
+        Speller(Pieces(pieces)),
         eos=frozenset([EOS]),
-        scanner=StopScanner(stops),
+        scanner=TextScanner(stops) if stops else None,
         progress=Progress([0], 1),
     )
     streamed = ""
     for token in tokens:
-        event = job.take(Drawn(token))
+        event = job.take(token, None, 0)
         streamed += "".join(each.text for each in event.tokens)
         if event.outcome is not None:
             return event.outcome, streamed

@@ -75,7 +75,7 @@ def test_a_real_vocabulary_is_spelled_as_its_tokenizer_decodes_it():
     tokenizer = AutoTokenizer.from_pretrained(SMOL)
     spelling = Spelling(tokenizer)
     ids = range(0, len(tokenizer), 3)
-    assert [spelling.text(i) for i in ids] == tokenizer.batch_decode([[i] for i in ids])
+    assert [spelling.texts[i] for i in ids] == tokenizer.batch_decode([[i] for i in ids])
     assert spelling[len(tokenizer) + 5] == b""
 
 

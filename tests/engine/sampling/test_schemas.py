@@ -80,3 +80,32 @@ def test_an_open_thought_runs_free_and_the_answer_does_not():
     assert (result.reasoning, result.text) == ("hm", '"yes"')
     result, _ = say(b"nk>nonsense", prefix="<think>hm</thi", json_schema={"const": "yes"})
     assert (result.reasoning, result.text) == ("", '"yes"')
+
+
+def patterned(pattern, **rules):
+    return record(ab=DIGIT) | {"patternProperties": {pattern: {"type": "integer", **rules}}}
+
+
+@pytest.mark.parametrize(
+    "schema",
+    [
+        patterned("^ab$"),
+        patterned("^a", minimum=7),
+        {"$ref": "#"},
+        record(a={"$ref": "#"}),
+        {"type": "object", "properties": {f"p{n}": DIGIT for n in range(2000)}},
+    ],
+    ids=["pattern is a key", "pattern covers a key", "itself", "endless", "2,000 optional"],
+)
+def test_a_hard_schema_gives_json_that_fits_or_a_plain_refusal(schema):
+    count = 1 if "p0" in schema.get("properties", ()) else 12
+    with tiny_worker() as worker:
+        task = GenerationTask(prompt="a", json_schema=schema, max_tokens=40)
+        results = run_all(worker, [task] * count, seed=0)
+    for result in results:
+        if isinstance(result, Exception):
+            assert isinstance(result, ConfigError)
+            assert str(result).startswith("json_schema cannot be used")
+            assert len(str(result)) < 250
+        elif result.finish_reason == "stop":
+            jsonschema.validate(json.loads(result.text), schema)

@@ -2,20 +2,22 @@
 
 import copy
 import secrets
+from collections import deque
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from scaffold.core.errors import ConfigError
 from scaffold.core.progress import Progress
 from scaffold.core.tasks import GenerationTask, ScoreTask, with_defaults
-from scaffold.core.text import StopScanner
+from scaffold.core.text import TextScanner
 from scaffold.core.tools import json_schema_of
 from scaffold.workers.engine.messages import Submit
 from scaffold.workers.engine.model.lengths import Limits
 from scaffold.workers.engine.requests.jobs import GenerationJob, Job, ScoreJob
 from scaffold.workers.engine.requests.prompts import Prompts, Rendered
-from scaffold.workers.engine.requests.spelling import Spelling
-from scaffold.workers.engine.sampling.sampler import Penalties, Sampling
+from scaffold.workers.engine.requests.spelling import Speller, Spelling
+from scaffold.workers.engine.sampling.sampler import Suppressed
+from scaffold.workers.engine.sampling.sources import Sampling, Source
 from scaffold.workers.engine.scheduling.sequence import Sequence
 from scaffold.workers.local_tools import involves_tools, prepare
 from scaffold.workers.pretrained import Loaded
@@ -24,18 +26,23 @@ if TYPE_CHECKING:
     from scaffold.workers.engine.sampling.grammar import Grammars
 
 _MOST_PENALTY = 1e6
+_MORE_CACHE = "Raise kv_cache_tokens (in a command, --model-option kv_cache_tokens=N)"
+_SCORING = Sampling(logprobs=0)
 
 
 class Intake:
-    def __init__(self, loaded: Loaded, limits: Limits) -> None:
+    limits: Limits  # Set with each new runner.
+
+    def __init__(self, loaded: Loaded) -> None:
         # A fast tokenizer raises if its owner sets padding while another thread uses it.
         self._tokenizer = tokenizer = copy.deepcopy(loaded.tokenizer)
-        self._limits = limits
         stated = getattr(loaded.model, "generation_config", None)
         self._defaults = _stated_defaults(stated)
+        self.limit: int | None = self._defaults.get("max_tokens")
+        names = ("suppress_tokens", "begin_suppress_tokens")
+        self.suppressed = Suppressed(*(_ids(getattr(stated, name, None)) for name in names))
         self._eos = _ids(getattr(stated, "eos_token_id", None)) | _ids(tokenizer.eos_token_id)
         self._spelling = Spelling(tokenizer)
-        self._prompts = Prompts(tokenizer, limits.vocabulary)
         self._last: tuple[object, Rendered] | None = None
 
     def job(self, command: Submit) -> Job:
@@ -56,38 +63,31 @@ class Intake:
 
         ids = prompt.ids
         room = self._room_after(len(ids), "The prompt has", needed=1)
+        wanted = min(task.max_tokens or self.limits.context, self.limits.context - len(ids))
+        sequence = Sequence(command.id, ids.copy(), len(ids), min(wanted, room))
+        source = Source(_sampling(task), sequence.tokens, len(ids))
+        if schema is not None:
+            source.grammar = self._grammars.start(schema, prompt.open_thought, task.prefix or "")
         job = GenerationJob(
             command,
-            Sequence(command.id, ids.copy(), len(ids)),
-            self._spelling,
-            Sampling(
-                seed=secrets.randbits(64) if task.seed is None else task.seed,
-                temperature=1.0 if task.temperature is None else task.temperature,
-                top_k=task.top_k or 0,
-                top_p=task.top_p or 1.0,
-                min_p=task.min_p or 0.0,
-                logprobs=task.logprobs,
-            ),
-            max_tokens=min(room, task.max_tokens or room),
+            sequence,
+            source,
+            Speller(self._spelling),
             eos=frozenset() if task.ignore_eos else self._eos,
-            scanner=StopScanner(task.stop or ()),
+            scanner=TextScanner(task.stop) if task.stop else None,
             progress=Progress(ids, len(ids), open_thought=prompt.open_thought),
             finish=None if plan is None else plan.finish,
         )
-        penalties = (
-            task.repetition_penalty or 1.0,
-            task.presence_penalty or 0.0,
-            task.frequency_penalty or 0.0,
-        )
-        if max(1 / penalties[0], *map(abs, penalties)) > _MOST_PENALTY:
-            raise ConfigError(
-                f"A penalty beyond {_MOST_PENALTY:g}, or its inverse, would overflow."
+        if room < wanted:
+            job.too_long = (
+                f"The answer was not finished after {room} tokens, when it and the prompt filled a "
+                f"cache of {self.limits.capacity}. {_MORE_CACHE}, or lower max_tokens."
             )
-        if penalties != (1, 0, 0):
-            job.penalties = Penalties(*penalties, dict.fromkeys(ids, 0))
-        if schema is not None:
-            job.grammar = self._grammars.start(schema, prompt.open_thought, task.prefix or "")
         return job
+
+    @cached_property
+    def _prompts(self) -> Prompts:
+        return Prompts(self._tokenizer, self.limits.vocabulary)
 
     @cached_property
     def _grammars(self) -> "Grammars":
@@ -95,7 +95,7 @@ class Intake:
             Grammars,  # Only schemas need llguidance.
         )
 
-        return Grammars(self._tokenizer, self._limits.vocabulary, self._eos)
+        return Grammars(self._tokenizer, self.limits.vocabulary, self._eos)
 
     def _score_job(self, command: Submit, task: ScoreTask) -> ScoreJob:
         prompt = self._render(GenerationTask(prompt=task.prompt, system=task.system, raw=task.raw))
@@ -106,8 +106,9 @@ class Intake:
         if not targets:
             raise ConfigError(f"The continuation {task.continuation!r} has no tokens to score.")
         self._room_after(len(prompt.ids) + len(targets), "Prompt and continuation have", needed=0)
-        sequence = Sequence(command.id, prompt.ids + targets[:-1], len(prompt.ids))
-        return ScoreJob(command, sequence, self._spelling, targets)
+        sequence = Sequence(command.id, prompt.ids + targets[:-1], len(prompt.ids), len(targets))
+        source = Source(_SCORING, sequence.tokens, forced=deque(targets))
+        return ScoreJob(command, sequence, source, Speller(self._spelling))
 
     def _render(self, task: GenerationTask) -> Rendered:
         """The samples of a prompt arrive one after another, and are tokenised once."""
@@ -117,7 +118,7 @@ class Intake:
         return self._last[1]
 
     def _room_after(self, length: int, subject: str, needed: int) -> int:
-        context, capacity = self._limits.context, self._limits.capacity
+        context, capacity = self.limits.context, self.limits.capacity
         if length + needed > context:
             raise ConfigError(
                 f"{subject} {length} tokens, which leaves no room in the model's context "
@@ -126,9 +127,27 @@ class Intake:
         if length + needed > capacity:
             raise ConfigError(
                 f"{subject} {length} tokens, which leaves no room in a cache of {capacity}. "
-                "Raise kv_cache_tokens."
+                f"{_MORE_CACHE}."
             )
         return capacity - length
+
+
+def _sampling(task: GenerationTask) -> Sampling:
+    sampling = Sampling(
+        seed=secrets.randbits(64) if task.seed is None else task.seed,
+        temperature=1.0 if task.temperature is None else task.temperature,
+        top_k=task.top_k or 0,
+        top_p=task.top_p or 1.0,
+        min_p=task.min_p or 0.0,
+        logprobs=task.logprobs,
+        repetition=task.repetition_penalty or 1.0,
+        presence=task.presence_penalty or 0.0,
+        frequency=task.frequency_penalty or 0.0,
+    )
+    sizes = (1 / sampling.repetition, sampling.repetition, sampling.presence, sampling.frequency)
+    if max(map(abs, sizes)) > _MOST_PENALTY:
+        raise ConfigError(f"A penalty beyond {_MOST_PENALTY:g}, or its inverse, would overflow.")
+    return sampling
 
 
 def _stated_defaults(config: Any) -> dict[str, Any]:

@@ -1,120 +1,134 @@
-"""What becomes of each token that a sequence is given: text, a stop, a score."""
+"""What becomes of each token that a sequence is given: text, a stop, a score.
 
-import codecs
+`take` runs for every row of every step. So it only appends to arrays, and returns an event only
+when there is something to tell.
+"""
+
 import time
+from array import array
 from collections.abc import Callable
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+from dataclasses import dataclass, field, replace
 
+from scaffold.core.errors import ConfigError
 from scaffold.core.progress import Progress
-from scaffold.core.results import FinishReason, Generation, Score, Token, Usage
-from scaffold.core.text import StopScanner
+from scaffold.core.results import FinishReason, Generation, Score, Usage
+from scaffold.core.text import TextScanner
+from scaffold.core.tokens import TokenArray
 from scaffold.workers.engine.messages import Event, Submit
-from scaffold.workers.engine.requests.spelling import Spelling
-from scaffold.workers.engine.sampling.sampler import Draw, Drawn, Penalties, Sampling
+from scaffold.workers.engine.requests.spelling import Speller
+from scaffold.workers.engine.sampling.sampler import Drawn
+from scaffold.workers.engine.sampling.sources import Source
 from scaffold.workers.engine.scheduling.sequence import Sequence
 
-if TYPE_CHECKING:
-    from scaffold.workers.engine.sampling.grammar import Grammar
 
-_SCORING = Sampling(logprobs=0)
-
-
-@dataclass(slots=True)
+@dataclass(eq=False, slots=True)
 class GenerationJob:
+    """`too_long` is set if the cache, and not the task or the model, limits the answer."""
+
     command: Submit
     sequence: Sequence
-    spelling: Spelling
-    sampling: Sampling
-    max_tokens: int
+    source: Source
+    speller: Speller
     eos: frozenset[int]
-    scanner: StopScanner
+    scanner: TextScanner | None
     progress: Progress
-    penalties: Penalties | None = None
-    grammar: "Grammar | None" = None
     finish: Callable[[Generation], Generation] | None = None
-    _tokens: list[Token] = field(default_factory=list)
-    _decoder: codecs.IncrementalDecoder = field(
-        default_factory=lambda: codecs.getincrementaldecoder("utf-8")("replace")
-    )
+    too_long: str | None = None
+    is_over: bool = False
+    _texts: list[str] = field(default_factory=list)  # Of the tokens that are safe to show.
+    _logprobs: "array[float]" = field(default_factory=lambda: array("d"))
+    _top_ids: "array[int]" = field(default_factory=lambda: array("i"))
+    _top_logprobs: "array[float]" = field(default_factory=lambda: array("d"))
 
-    def draw(self, row: int, nth: int) -> Draw:
-        allowed = None if self.grammar is None else self.grammar.allowed()
-        return Draw(row, len(self.sequence.tokens), self.sampling, self.penalties, allowed)
+    def take(self, token: int, drawn: Drawn, read: int) -> Event | None:
+        sequence, source, scanner, texts = self.sequence, self.source, self.scanner, self._texts
+        sequence.tokens.append(token)
+        sequence.answered = count = sequence.answered + 1
+        if (alternatives := source.sampling.logprobs) is not None:
+            self._logprobs.append(drawn.logprobs[read])
+            if alternatives:
+                self._top_ids.frombytes(drawn.top_ids[read, :alternatives].tobytes())
+                self._top_logprobs.frombytes(drawn.top_logprobs[read, :alternatives].tobytes())
 
-    def take(self, drawn: Drawn) -> Event:
-        sequence, progress = self.sequence, self.progress
-        sequence.tokens.append(drawn.token)
-        sequence.answered += 1
-        if sequence.answered == 1:
-            progress.cached_tokens = sequence.cached_tokens
-            progress.time_to_first_token = time.monotonic() - self.command.time
-
-        ended = drawn.token in self.eos
-        last = ended or sequence.answered == self.max_tokens
-        text = self._decoder.decode(b"" if ended else self.spelling[drawn.token], final=last)
-        if self.penalties is not None:
-            self.penalties.note(drawn.token)
-        if self.grammar is not None:
-            self.grammar.take(drawn.token, text)
-        top = [
-            Token(text=self.spelling.text(token), id=token, logprob=logprob)
-            for token, logprob in drawn.top or ()
-        ]
-        token = Token(text=text, id=drawn.token, logprob=drawn.logprob, top_logprobs=top)
-        safe = self.scanner.push(token)
+        ended = token in self.eos
+        last = ended or count == sequence.limit
+        text = "" if ended else self.speller.add(token)
         if last:
-            safe += self.scanner.flush()
-        self._tokens += safe
+            text += self.speller.flush()
+        if source.grammar is not None:
+            source.grammar.take(token, text)
+        shown = len(texts)
+        if scanner is None:
+            texts.append(text)
+        else:
+            texts += scanner.push(text)
+            if last:
+                texts += scanner.flush()
+            if scanner.stopped:
+                ended = last = True
 
-        outcome = None
-        if last or self.scanner.stopped:
-            outcome = self._result("stop" if ended or self.scanner.stopped else "length")
+        if not (last or count == 1 or self.command.stream):
+            return None
         return Event(
             sequence.id,
-            sequence.answered,
-            tuple(safe) if self.command.stream else (),
-            progress if sequence.answered == 1 else None,
-            outcome,
+            self._tokens(shown) if self.command.stream else (),
+            self._begun() if count == 1 else None,
+            self._result("stop" if ended else "length") if last else None,
         )
 
-    def _result(self, reason: FinishReason) -> Generation:
-        logprobs = self.sampling.logprobs is not None
-        result = self.progress.generation(self._tokens, reason, logprobs=logprobs)
+    def _begun(self) -> Progress:
+        self.progress.cached_tokens = self.sequence.cached_tokens
+        self.progress.time_to_first_token = time.monotonic() - self.command.time
+        return replace(self.progress, completion_tokens=1)
+
+    def _tokens(self, start: int) -> TokenArray:
+        """Those that are safe to show, from this one on."""
+        end, offset = len(self._texts), self.sequence.prompt_length
+        ids = array("i", self.sequence.tokens[offset + start : offset + end])
+        logprobs = self._logprobs[start:end] or array("d", [float("nan")]) * len(ids)
+        if not (each := len(self._top_ids) // self.sequence.answered):
+            return TokenArray(self._texts[start:], ids, logprobs)
+        top = slice(start * each, end * each)
+        top_ids = self._top_ids[top]
+        others = TokenArray(self.speller.alone(top_ids), top_ids, self._top_logprobs[top])
+        return TokenArray(
+            self._texts[start:], ids, logprobs, others, range(0, len(others) + 1, each)
+        )
+
+    def _result(self, reason: FinishReason) -> Generation | Exception:
+        if reason == "length" and self.too_long is not None:
+            return ConfigError(self.too_long)
+        logprobs = self.source.sampling.logprobs is not None
+        result = self.progress.generation(self._tokens(0), reason, logprobs=logprobs)
         return result if self.finish is None else self.finish(result)
 
 
-@dataclass(slots=True)
+@dataclass(eq=False, slots=True)
 class ScoreJob:
     command: Submit
     sequence: Sequence
-    spelling: Spelling
-    targets: list[int]
-    _logprobs: list[float] = field(default_factory=list)
+    source: Source
+    speller: Speller
+    is_over: bool = False
+    _ids: "array[int]" = field(default_factory=lambda: array("i"))
+    _logprobs: "array[float]" = field(default_factory=lambda: array("d"))
 
-    def draw(self, row: int, nth: int) -> Draw:
-        """`nth` counts this job's rows within the step."""
-        return Draw(row, 0, _SCORING, forced=self.targets[self.sequence.answered + nth])
-
-    def take(self, drawn: Drawn) -> Event:
-        sequence = self.sequence
-        self._logprobs.append(drawn.logprob or 0.0)
+    def take(self, token: int, drawn: Drawn, read: int) -> Event | None:
+        sequence, left = self.sequence, self.source.forced
+        assert left is not None
+        self._ids.append(left.popleft())
+        self._logprobs.append(drawn.logprobs[read])
         sequence.answered += 1
-        if sequence.answered < len(self.targets):
-            return Event(sequence.id)
-        pieces = [self.spelling[token] for token in self.targets]
-        decoder = codecs.getincrementaldecoder("utf-8")("replace")
-        texts = [decoder.decode(piece) for piece in pieces]
-        texts[-1] += decoder.decode(b"", final=True)
-        tokens = [
-            Token(text=text, id=token, logprob=logprob)
-            for text, token, logprob in zip(texts, self.targets, self._logprobs, strict=True)
-        ]
+        if left:
+            return None
+        texts = list(map(self.speller.add, self._ids))
+        texts[-1] += self.speller.flush()
         usage = Usage(
-            prompt_tokens=sequence.prompt_length + len(tokens),
+            prompt_tokens=sequence.prompt_length + len(texts),
             cached_tokens=sequence.cached_tokens,
             calls=1,
         )
+        tokens = TokenArray(texts, self._ids, self._logprobs)
         return Event(
             sequence.id, outcome=Score(logprobs=tokens, total=sum(self._logprobs), usage=usage)
         )

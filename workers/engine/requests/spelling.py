@@ -4,7 +4,9 @@ A tokenizer's own `decode` looks at a token's neighbours: it drops a leading spa
 character into a replacement mark for good.
 """
 
+import codecs
 import re
+from collections.abc import Iterable
 from typing import Any
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
@@ -23,15 +25,13 @@ class Spelling(dict[int, bytes]):
         decoder = getattr(getattr(tokenizer, "backend_tokenizer", None), "decoder", None)
         self._byte_level = "ByteLevel" in repr(decoder)
         self._anchor: list[int] = tokenizer.encode("a", add_special_tokens=False)
+        self.texts = _Texts(self)
         # Gemma's runs of spaces are added tokens too, and those need the decoder.
         super().__init__(
             (token, str(added).encode())
             for token, added in tokenizer.added_tokens_decoder.items()
             if added.special or self._byte_level
         )
-
-    def text(self, token: int) -> str:
-        return self[token].decode(errors="replace")
 
     def __missing__(self, token: int) -> bytes:
         self[token] = spelled = self._spell(token)
@@ -51,3 +51,38 @@ class Spelling(dict[int, bytes]):
             for ids in (self._anchor, [*self._anchor, token])
         )
         return str(after[len(before) :]).encode()
+
+
+class _Texts(dict[int, str]):
+    """Each token's text on its own. Results share these strings."""
+
+    def __init__(self, spelling: Spelling) -> None:
+        self._spelling = spelling
+
+    def __missing__(self, token: int) -> str:
+        self[token] = text = self._spelling[token].decode(errors="replace")
+        return text
+
+
+class Speller:
+    """Decodes one text token by token. A character comes out with its last byte."""
+
+    __slots__ = ("_begun", "_spelling", "_texts")
+
+    def __init__(self, spelling: Spelling) -> None:
+        self._spelling, self._texts = spelling, spelling.texts
+        self._begun = b""
+
+    def add(self, token: int) -> str:
+        text = self._texts[token]
+        if self._begun or "\ufffd" in text:
+            data = self._begun + self._spelling[token]
+            text, used = codecs.utf_8_decode(data, "replace", False)
+            self._begun = data[used:]
+        return text
+
+    def flush(self) -> str:
+        return self._begun.decode(errors="replace")
+
+    def alone(self, tokens: Iterable[int]) -> list[str]:
+        return list(map(self._texts.__getitem__, tokens))

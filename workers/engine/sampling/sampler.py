@@ -1,224 +1,229 @@
-"""Turns logits into tokens, each row with settings and a random stream of its own.
+"""Turns logits into tokens on the device, each row by settings of its own.
 
-A token wins a race: its weight is divided by exponential noise, and the largest is drawn. The noise
-is a hash of the seed, the position and the token, so the batch has no part in it. Rounding does
-differ between batches, but it changes a race only in a near tie, where a cumulative sum would
-shift at every boundary. To need little noise, blocks of tokens race first, and then the winner's
-tokens.
+Drawing only queues work. The tokens can feed the next step where they are, and the host waits for
+them once, when it reads the `Drawing`. The rows' settings are sent when the batch changes, and not
+with every step.
 """
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import NamedTuple
+from collections.abc import Collection
+from functools import cached_property
+from itertools import groupby
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
-from torch.nn.functional import pad
 
-_BLOCK = 256
-_CPU_ROWS = 16  # So many rows of floats stay in the processor's cache.
-_FIRST_CANDIDATES = 256
+from scaffold.workers.engine.sampling.penalties import TokenCounts
+from scaffold.workers.engine.sampling.race import Race, stream_keys
+from scaffold.workers.engine.sampling.sources import Source
+from scaffold.workers.engine.sampling.truncation import Nucleus, least_of_top_k
+from scaffold.workers.engine.transfers import Download, send
+
+_CPU_SCORES = 800_000  # So many floats stay in the processor's cache.
 _GREEDY_BELOW = 1e-5
 
 
-@dataclass(frozen=True, slots=True)
-class Sampling:
-    seed: int = 0
-    temperature: float = 1.0
-    top_k: int = 0
-    top_p: float = 1.0
-    min_p: float = 0.0
-    logprobs: int | None = None
-
-
-@dataclass(slots=True)
-class Penalties:
-    """Repetition counts the prompt too, as in transformers. The others follow OpenAI's rule."""
-
-    repetition: float
-    presence: float
-    frequency: float
-    counts: dict[int, int]  # How often each token was generated: 0 if only the prompt has it.
-
-    def note(self, token: int) -> None:
-        self.counts[token] = self.counts.get(token, 0) + 1
-
-
-class Draw(NamedTuple):
-    row: int
-    position: int
-    sampling: Sampling
-    penalties: Penalties | None = None
-    allowed: Tensor | None = None  # A flag for each token.
-    forced: int | None = None  # Score this token instead of drawing one.
-
-
 class Drawn(NamedTuple):
-    token: int  # -1 if the logits held no finite choice.
-    logprob: float | None = None
-    top: list[tuple[int, float]] | None = None
+    """A step's results, by read. The last three hold only for rows that asked for them."""
+
+    tokens: list[int]  # -1 where the logits held no finite choice.
+    logprobs: list[float]  # Of the raw logits, before any setting.
+    top_ids: NDArray[np.int32]
+    top_logprobs: NDArray[np.float64]
 
 
-def sample(logits: Tensor, draws: list[Draw]) -> list[Drawn]:
-    """Log-probabilities are those of the raw logits, before any setting."""
-    kinds: dict[str, list[int]] = {}
-    for index, draw in enumerate(draws):
-        kind = "greedy" if draw.sampling.temperature < _GREEDY_BELOW else "random"
-        kinds.setdefault(kind if draw.forced is None else "forced", []).append(index)
-    size = _CPU_ROWS if logits.device.type == "cpu" else len(draws)
-    queued = []
-    for kind, indexes in kinds.items():
-        for start in range(0, len(indexes), size):
-            part = indexes[start : start + size]
-            queued.append((part, _sample_alike(logits, [draws[index] for index in part], kind)))
+class Drawing:
+    """A row has its token, and then perhaps its logprob and pairs of an alternative's id and
+    logprob. Floats travel as their bits, so that one copy brings everything."""
 
-    # Read last, so that a GPU is not kept waiting between the kinds.
-    results = [Drawn(-1)] * len(draws)
-    for part, tensors in queued:
-        for index, token, *scores in zip(part, *(each.tolist() for each in tensors), strict=True):
-            count = draws[index].sampling.logprobs
-            if count is None:
-                results[index] = Drawn(token)
-            else:
-                logprob, ids, values = scores
-                top = list(zip(ids[:count], values, strict=False))
-                results[index] = Drawn(token, logprob, top)
-    return results
+    def __init__(self, packed: Tensor) -> None:
+        self._packed = packed
+        self._download = Download(packed)
+
+    def feed(self, reads: list[int] | slice) -> Tensor:
+        """These reads' tokens, on the device, fit to be a model's input."""
+        tokens = self._packed[:, 0].clamp(min=0)
+        return tokens[reads if isinstance(reads, slice) else send(np.array(reads), tokens.device)]
+
+    def wait(self) -> Drawn:
+        packed = self._download.wait()
+        floats = packed.view(np.float32)[:, 1::2].astype(np.float64)
+        logprobs = floats[:, :1].ravel().tolist()
+        return Drawn(packed[:, 0].tolist(), logprobs, packed[:, 2::2], floats[:, 1:])
 
 
-def _sample_alike(logits: Tensor, draws: list[Draw], kind: str) -> list[Tensor]:
-    scores = _copy_rows(logits, [draw.row for draw in draws])
-    counts = [draw.sampling.logprobs for draw in draws if draw.sampling.logprobs is not None]
-    raw = scores.log_softmax(1) if counts else None
+class Suppressed(NamedTuple):
+    """The tokens that a model's generation config rules out: anywhere, and as an answer's first."""
 
-    _penalise(scores, [draw.penalties for draw in draws])
-    if bound := {row: draw.allowed for row, draw in enumerate(draws) if draw.allowed is not None}:
-        rows = _send(torch.tensor(list(bound)), scores)
-        allowed = _send(torch.stack(list(bound.values())), scores)
-        scores[rows] = scores[rows].where(allowed, -torch.inf)
-    best = scores.amax(1, keepdim=True)
-    if kind == "forced":
-        tokens = _column([draw.forced for draw in draws], torch.int64, logits)
-    elif kind == "greedy":
-        tokens = scores.argmax(1, keepdim=True)
-    else:
-        tokens = _race(_weights(scores.sub_(best), [draw.sampling for draw in draws]), draws)
-        tokens.clamp_(max=scores.shape[1] - 1)  # NaN can make padding win.
-
-    results = [tokens.where(best.isfinite(), -1)[:, 0]]
-    if raw is not None:
-        top = raw.topk(min(max(counts), raw.shape[1]))
-        results += [raw.gather(1, tokens)[:, 0], top.indices, top.values]
-    return results
+    always: Collection[int] = ()
+    first: Collection[int] = ()
 
 
-def _copy_rows(logits: Tensor, rows: list[int]) -> Tensor:
-    if rows == list(range(rows[0], rows[-1] + 1)):  # The usual case, and several times quicker.
-        return logits[rows[0] : rows[-1] + 1].to(torch.float32, copy=True)
-    return logits[_send(torch.tensor(rows), logits)].float()
-
-
-def _penalise(scores: Tensor, penalties: list[Penalties | None]) -> None:
-    """All rows at once, since on a GPU every small operation costs as much as a large one."""
-    places, factors, costs = [], [], []
-    for row, each in enumerate(penalties):
-        if each is not None:
-            counts = np.fromiter(each.counts.values(), np.float32)
-            places.append(np.fromiter(each.counts, np.int64) + row * scores.shape[1])
-            factors.append(np.full_like(counts, each.repetition))
-            costs.append((counts > 0) * np.float32(each.presence) + counts * each.frequency)
-    if places:
-        place, factor, cost = (
-            _send(torch.from_numpy(np.concatenate(parts)), scores)
-            for parts in (places, factors, costs)
+class Sampler:
+    def __init__(
+        self,
+        vocabulary: int,
+        device: torch.device,
+        nucleus: Nucleus,
+        suppressed: Suppressed = Suppressed(),  # noqa: B008
+    ) -> None:
+        self._vocabulary = vocabulary
+        self._device = device
+        self._nucleus = nucleus
+        self._race = Race(vocabulary, device)
+        self._never, self._never_first = (
+            send(np.array([id for id in ids if 0 <= id < vocabulary], np.int64), device)
+            for ids in suppressed
         )
-        old = scores.view(-1)[place]
-        scores.view(-1)[place] = torch.where(old > 0, old / factor, old * factor) - cost
+        self._bits = send(1 << np.arange(8, dtype=np.uint8), device)
+        self.reset()
+
+    def reset(self) -> None:
+        """Forget every text, as after a step that failed halfway."""
+        self._counts = TokenCounts(self._vocabulary, self._device)
+        self._groups: list[_Group] = []
+
+    def arrange(self, rows: list[int], sources: list[Source]) -> None:
+        """Say which row of the logits each source reads, in the steps from now on."""
+        kinds: dict[str, list[int]] = {}
+        for read, source in enumerate(sources):
+            kind = "greedy" if source.sampling.temperature < _GREEDY_BELOW else "random"
+            kinds.setdefault(kind if source.forced is None else "forced", []).append(read)
+        on_cpu = self._device.type == "cpu"
+        size = max(1, _CPU_SCORES // self._vocabulary) if on_cpu else len(rows)
+        self._counts.seat(sources)
+        self._groups = []
+        for kind, reads in kinds.items():
+            for start in range(0, len(reads), size):
+                self._groups.append(_Group(self, kind, reads[start : start + size], rows, sources))
+        self._forced = [sources[read] for read in kinds.get("forced", ())]
+
+    def draw(self, logits: Tensor) -> Drawing:
+        self._counts.catch_up()
+        targets = [
+            source.forced[nth]
+            for source, reads in groupby(self._forced)
+            if source.forced is not None
+            for nth, _ in enumerate(reads)
+        ]
+        parts = [self._draw(logits, group, targets) for group in self._groups]
+        if len(parts) == 1:
+            return Drawing(parts[0])
+        packed = parts[0].new_zeros(sum(map(len, parts)), max(part.shape[1] for part in parts))
+        for group, part in zip(self._groups, parts, strict=True):
+            packed[group.reads, : part.shape[1]] = part
+        return Drawing(packed)
+
+    def _draw(self, logits: Tensor, group: "_Group", targets: list[int]) -> Tensor:
+        """A forced group takes its tokens from the front of `targets`."""
+        count, vocabulary = len(group.sources), self._vocabulary
+        scores = logits.new_empty(count, self._race.width, dtype=torch.float32)
+        scores[:, :vocabulary] = logits[group.rows]
+        scores[:, vocabulary:].fill_(-torch.inf)
+        raw = None if group.alternatives is None else scores.log_softmax(1)
+
+        if group.kind != "forced":
+            self._constrain(scores, group)
+        best = scores.amax(1, keepdim=True)
+        if group.kind == "forced":
+            tokens = send(np.array(targets[:count]), self._device)[:, None]
+            del targets[:count]
+        elif group.kind == "greedy":
+            tokens = scores.argmax(1, keepdim=True)
+        else:
+            positions = [len(source.tokens) for source in group.sources]
+            tokens = self._race(self._weights(scores.sub_(best), group), group.keys, positions)
+
+        columns = [tokens.masked_fill(~best.isfinite(), -1).int()]
+        if raw is not None:
+            columns.append(raw.gather(1, tokens).view(torch.int32))
+            if group.alternatives:
+                top = raw[:, :vocabulary].topk(min(group.alternatives, vocabulary))
+                pairs = (top.indices.int(), top.values.view(torch.int32))
+                columns.append(torch.stack(pairs, 2).flatten(1))
+        return torch.cat(columns, 1)
+
+    def _constrain(self, scores: Tensor, group: "_Group") -> None:
+        if group.is_penalised:
+            self._counts.penalise(scores, group.seats, group.penalties)
+        if len(self._never):
+            scores.index_fill_(1, self._never, -torch.inf)
+        if len(self._never_first):
+            first = np.array([len(each.tokens) == each.prompt_length for each in group.sources])
+            banned = scores[:, self._never_first]
+            banned.masked_fill_(send(first, self._device)[:, None], -torch.inf)
+            scores[:, self._never_first] = banned
+        if group.has_grammars:
+            from scaffold.workers.engine.sampling.grammar import packed_masks
+
+            if (masks := packed_masks([source.grammar for source in group.sources])) is not None:
+                bits = (send(masks, self._device)[:, :, None] & self._bits).flatten(1)
+                known = slice(self._vocabulary)
+                scores[:, known].masked_fill_(bits[:, known] == 0, -torch.inf)
+
+    def _weights(self, scores: Tensor, group: "_Group") -> Tensor:
+        """Temperature, then top-k, top-p and min-p. The best token's score is 0, its weight 1."""
+        sharpness, top_k, top_p, open_top_p, floor = group.shaping.split(1, 1)
+        weights = scores.mul_(sharpness).exp2_()
+        if group.most_k:
+            floor = floor.maximum(least_of_top_k(weights, top_k.long(), top_p, group.most_k))
+        if group.has_nucleus:
+            floor = floor.maximum(self._nucleus(weights, open_top_p))
+        if group.most_k or group.has_nucleus or group.has_min_p:
+            weights.mul_(weights >= floor)
+        return weights
 
 
-def _weights(scores: Tensor, settings: list[Sampling]) -> Tensor:
-    """Temperature, then top-k, top-p and min-p. The best token's score is 0, and its weight 1."""
-    sharpness = [math.log2(math.e) / min(each.temperature, 1e30) for each in settings]
-    weights = scores.mul_(_column(sharpness, torch.float32, scores)).exp2_()
-    cuts = any(each.top_k or each.top_p < 1 for each in settings)
-    if cuts or any(each.min_p for each in settings):
-        floor = _column([each.min_p for each in settings], torch.float32, scores)
-        if cuts:
-            floor = floor.maximum(_least_kept(weights, settings))
-        weights.mul_(weights >= floor)
-    return weights
+class _Group:
+    """Reads of one kind, which are drawn together, with their settings as columns."""
 
+    def __init__(
+        self, sampler: Sampler, kind: str, reads: list[int], rows: list[int], sources: list[Source]
+    ) -> None:
+        self._device, self._counts = sampler._device, sampler._counts
+        self.kind = kind
+        self.sources = [sources[read] for read in reads]
+        self.reads, self.rows = self._index(reads), self._index([rows[read] for read in reads])
+        self._settings = settings = [source.sampling for source in self.sources]
+        self._ks = [each.top_k if each.top_k < sampler._vocabulary else 0 for each in settings]
+        asked = [each.logprobs for each in settings if each.logprobs is not None]
+        self.alternatives = max(asked, default=None)
+        self.most_k = max(self._ks)
+        self.has_nucleus = any(
+            e.top_p < 1 and not k for e, k in zip(settings, self._ks, strict=True)
+        )
+        self.has_min_p = any(each.min_p for each in settings)
+        self.has_grammars = any(source.grammar for source in self.sources)
+        self.is_penalised = any(each.is_penalised for each in settings)
 
-def _least_kept(weights: Tensor, settings: list[Sampling]) -> Tensor:
-    vocabulary = weights.shape[1]
-    ks = [each.top_k if each.top_k < vocabulary else 0 for each in settings]
-    top_k = _column(ks, torch.int64, weights)
-    top_p = _column([each.top_p for each in settings], torch.float32, weights)
-    open_ended = any(each.top_p < 1 and not k for each, k in zip(settings, ks, strict=True))
-    # A full sort is slow, and the best few hundred tokens nearly always hold enough of the mass.
-    count = min(vocabulary, max(*ks, _FIRST_CANDIDATES if open_ended else 1))
-    while True:
-        values = weights.topk(count).values
-        within = (torch.arange(count, device=weights.device) < top_k) | (top_k == 0)
-        total = (values * within).sum(1, keepdim=True)
-        if open_ended:
-            total = total.where(top_k > 0, weights.sum(1, keepdim=True))
-        kept = within & ((values.cumsum(1) - values < top_p * total) | (top_p == 1))
-        if not open_ended or count == vocabulary:
-            break
-        if not (kept[:, -1:] & (top_k == 0) & (top_p < 1)).any():
-            break
-        count = min(vocabulary, count * 16)
-    least = values.gather(1, (kept.sum(1, keepdim=True) - 1).clamp_(min=0))
-    return least * ((top_k > 0) | (top_p < 1))
+    @cached_property
+    def keys(self) -> NDArray[np.uint64]:
+        return stream_keys(each.seed for each in self._settings)
 
+    @cached_property
+    def shaping(self) -> Tensor:
+        """Sharpness, top-k, top-p, top-p where there is no top-k, and min-p."""
+        sharpness = (math.log2(math.e) / min(each.temperature, 1e30) for each in self._settings)
+        return self._floats(
+            (sharp, k, each.top_p, 1.0 if k else each.top_p, each.min_p)
+            for sharp, k, each in zip(sharpness, self._ks, self._settings, strict=True)
+        )
 
-def _race(weights: Tensor, draws: list[Draw]) -> Tensor:
-    if weights.shape[1] % _BLOCK:
-        weights = pad(weights, (0, -weights.shape[1] % _BLOCK))
-    blocks = weights.view(len(draws), -1, _BLOCK)
-    streams = [_signed(_mix(_mix(draw.sampling.seed) + draw.position)) for draw in draws]
-    noise = _exponential(_column(streams, torch.int64, weights), blocks.shape[1] + _BLOCK)
-    block = (blocks.sum(2) / noise[:, _BLOCK:]).argmax(1, keepdim=True)
-    inside = blocks.gather(1, block[:, :, None].expand(-1, 1, _BLOCK))[:, 0]
-    return block * _BLOCK + (inside / noise[:, :_BLOCK]).argmax(1, keepdim=True)
+    @cached_property
+    def penalties(self) -> Tensor:
+        return self._floats((e.repetition, e.presence, e.frequency) for e in self._settings)
 
+    @cached_property
+    def seats(self) -> Tensor:
+        return send(np.array(self._counts.seat_numbers(self.sources)), self._device)
 
-# The constants of SplitMix64 (Steele, Lea and Flood 2014).
-_STRIDE = 0x9E3779B97F4A7C15
-_ROUNDS = ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB))
-_MASK = (1 << 64) - 1
+    def _floats(self, rows: Any) -> Tensor:
+        return send(np.array(list(rows), np.float32), self._device)
 
-
-def _mix(value: int) -> int:
-    value = (value + _STRIDE) & _MASK
-    for shift, factor in _ROUNDS:
-        value = ((value ^ (value >> shift)) * factor) & _MASK
-    return value ^ (value >> 31)
-
-
-def _exponential(streams: Tensor, count: int) -> Tensor:
-    """Each stream's first numbers. torch has no unsigned shift, so the sign is masked away."""
-    bits = streams + torch.arange(count, device=streams.device) * _signed(_STRIDE)
-    for shift, factor in _ROUNDS:
-        bits = (bits ^ ((bits >> shift) & (_MASK >> shift))) * _signed(factor)
-    # Small noise is what lets a rare token win, so that end keeps its precision.
-    uniform = (((bits >> 16) & (_MASK >> 16)) + 1).float() * 2.0**-48
-    return -torch.log1p(-uniform.clamp_(max=1 - 2.0**-24))
-
-
-def _signed(value: int) -> int:
-    return value - (1 << 64) if value >> 63 else value
-
-
-def _column(values: Sequence[object], dtype: torch.dtype, like: Tensor) -> Tensor:
-    return _send(torch.tensor(values, dtype=dtype), like)[:, None]
-
-
-def _send(tensor: Tensor, like: Tensor) -> Tensor:
-    """To the other's device. Only a copy from pinned memory does not wait for the GPU."""
-    if like.is_cuda:
-        return tensor.pin_memory().to(like.device, non_blocking=True)
-    return tensor.to(like.device)
+    def _index(self, places: list[int]) -> Tensor | slice:
+        if places == list(range(places[0], places[-1] + 1)):  # The usual case, and much quicker.
+            return slice(places[0], places[-1] + 1)
+        return send(np.array(places), self._device)

@@ -66,7 +66,7 @@ class Batcher:
         self._lanes = Lanes({})
         self.tree.clear()
         rows = len(self._batch.tokens)
-        if not out_of_memory or (len(sequences) == 1 and rows <= 1):
+        if not (out_of_memory and sequences) or (len(sequences) == 1 and rows <= 1):
             return sequences
         self.admission.put_back(reversed(sequences))
         if rows > 2 * len(sequences) or len(sequences) == 1:

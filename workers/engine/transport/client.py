@@ -9,7 +9,15 @@ from typing import Any, Protocol
 from scaffold.core.errors import WorkerError
 from scaffold.core.loop import get_loop
 from scaffold.core.progress import Progress, current_progress
-from scaffold.workers.engine.messages import Cancel, Command, EngineStats, Report, Submit, Update
+from scaffold.workers.engine.messages import (
+    Cancel,
+    Command,
+    EngineStats,
+    Ready,
+    Report,
+    Submit,
+    Update,
+)
 
 Listener = Callable[[Report | WorkerError], None]
 """Called on a link's thread. An error means that the engine is gone."""
@@ -18,7 +26,7 @@ Listener = Callable[[Report | WorkerError], None]
 class Link(Protocol):
     """A running engine. Making one blocks until it is ready."""
 
-    fingerprint: str
+    ready: Ready
 
     def send(self, commands: list[Command]) -> None: ...
 
@@ -87,6 +95,9 @@ class Client:
     def _deliver(self, report: Report) -> None:
         if self._gone is None and report.stats is not None:
             self.stats = report.stats
+        for id, count in report.counts.items():
+            if id in self._waiters:
+                self._waiters[id].progress.completion_tokens = count
         for event in report.events:
             waiter = self._waiters.get(event.id)
             if waiter is None:
@@ -94,8 +105,6 @@ class Client:
             if event.progress is not None:
                 for name in Progress.__slots__:
                     setattr(waiter.progress, name, getattr(event.progress, name))
-            if event.generated:
-                waiter.progress.completion_tokens = event.generated
             for token in event.tokens:
                 waiter.items.put_nowait(token)
             if event.outcome is not None:

@@ -8,7 +8,7 @@ from queue import SimpleQueue
 
 from scaffold.core.child import Child
 from scaffold.core.errors import ConfigError, WorkerError, describe
-from scaffold.workers.engine.messages import Command, Event, Report, Stop
+from scaffold.workers.engine.messages import Command, Event, Ready, Report, Stop
 from scaffold.workers.engine.options import Options
 from scaffold.workers.engine.transport.client import Listener
 
@@ -24,7 +24,7 @@ class ProcessLink:
         self._outbox: SimpleQueue[list[Command] | Stop] = SimpleQueue()
         self._child = Child("scaffold.workers.engine.transport.process_main:serve")
         try:
-            self.fingerprint = self._shake_hands(options)
+            self.ready = self._shake_hands(options)
         except BaseException:
             self._child.kill()
             raise
@@ -39,12 +39,12 @@ class ProcessLink:
         self._outbox.put(Stop())
         self._child.kill()
 
-    def _shake_hands(self, options: Options) -> str:
+    def _shake_hands(self, options: Options) -> Ready:
         try:
             self._child.send(options)
         except (pickle.PicklingError, AttributeError, TypeError) as error:
             raise ConfigError(f"The arguments cannot go to a child: {describe(error)}") from None
-        reply: str | Exception = self._child.receive()
+        reply: Ready | Exception = self._child.receive()
         if isinstance(reply, Exception):
             raise reply
         return reply
@@ -83,4 +83,4 @@ class ProcessLink:
 
 def undeliverable(id: int, error: Exception) -> Report:
     failure = ConfigError(f"This cannot be sent to the engine's process: {describe(error)}")
-    return Report([Event(id, outcome=failure)], None)
+    return Report([Event(id, outcome=failure)], None, {})

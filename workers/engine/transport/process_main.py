@@ -1,6 +1,7 @@
 """What runs in the engine's child process."""
 
 import contextlib
+import gc
 import pickle
 import threading
 import traceback
@@ -27,7 +28,8 @@ def serve(channel: Channel) -> None:
         error.add_note(traceback.format_exc())
         channel.send(error)
         return
-    channel.send(engine.fingerprint)
+    gc.freeze()  # Or each full collection would walk all that torch and the model have made.
+    channel.send(engine.ready)
     inbox: SimpleQueue[list[Command]] = SimpleQueue()
     threading.Thread(target=_read, args=(channel, inbox), daemon=True).start()
     engine.serve(inbox, channel.send)

@@ -8,14 +8,15 @@ from queue import SimpleQueue
 from scaffold.core.errors import WorkerError, describe
 from scaffold.core.loop import logger
 from scaffold.workers.engine.engine import Engine
-from scaffold.workers.engine.messages import Command, Stop
+from scaffold.workers.engine.messages import Command, Ready, Stop
 from scaffold.workers.engine.transport.client import Listener
+from scaffold.workers.engine.transport.interpreter import quick_turns
 
 
 class ThreadLink:
     def __init__(self, make_engine: Callable[[], Engine], listener: Listener) -> None:
         self._inbox: SimpleQueue[list[Command]] = SimpleQueue()
-        ready: Future[str] = Future()
+        ready: Future[Ready] = Future()
         self._thread = threading.Thread(
             target=self._run,
             args=(make_engine, listener, ready),
@@ -24,7 +25,7 @@ class ThreadLink:
         )
         self._thread.start()
         try:
-            self.fingerprint = ready.result()
+            self.ready = ready.result()
         except BaseException:
             self.close()
             raise
@@ -39,16 +40,16 @@ class ThreadLink:
             self._thread.join()
 
     def _run(
-        self, make_engine: Callable[[], Engine], listener: Listener, ready: Future[str]
+        self, make_engine: Callable[[], Engine], listener: Listener, ready: Future[Ready]
     ) -> None:
         try:
             engine = make_engine()
         except BaseException as error:
             ready.set_exception(error)
             return
-        ready.set_result(engine.fingerprint)
+        ready.set_result(engine.ready)
         try:
-            engine.serve(self._inbox, listener)
+            engine.serve(self._inbox, listener, quick_turns)
         except BaseException as error:
             logger.exception("The engine has stopped.")
             listener(WorkerError(f"The engine has stopped: {describe(error)}"))

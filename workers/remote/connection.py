@@ -130,24 +130,33 @@ class Connection:
         """POST the body, or GET if there is none."""
         return self._parse((await self._send(route, body, stream=False)).content)
 
-    async def stream(self, route: str, body: Json) -> AsyncGenerator[list[Json], None]:
-        """The reply's chunks, as many at a time as have arrived. A whole reply is one chunk."""
+    async def stream(
+        self, route: str, body: Json, *, bare_lines: bool = False
+    ) -> AsyncGenerator[list[Json], None]:
+        """The reply's chunks, as many at a time as have arrived. A whole reply is one chunk.
+
+        With `bare_lines` each line is a chunk, as Ollama sends them, and not a server-sent event.
+        """
+        read = self._objects if bare_lines else self._events
         response = await self._send(route, body, stream=True)
         try:
-            if "json" in response.headers.get("content-type", ""):
+            if not bare_lines and "json" in response.headers.get("content-type", ""):
                 yield [self._parse(await response.aread())]
                 return
             rest = b""
             async for data in response.aiter_bytes():
                 *lines, rest = (rest + data).split(b"\n")
-                if chunks := self._events(lines):
+                if chunks := read(lines):
                     yield chunks
             if rest.endswith(b"}"):
-                yield self._events([rest])
+                yield read([rest])
         except _NETWORK_FAULTS as error:
             raise Transient(self.tell(f"broke off its reply: {_cause(error)}")) from None
         finally:
             await response.aclose()
+
+    def _objects(self, lines: list[bytes]) -> list[Json]:
+        return [self._parse(line) for line in lines if line.strip()]
 
     def _events(self, lines: list[bytes]) -> list[Json]:
         chunks = []

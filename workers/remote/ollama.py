@@ -13,9 +13,8 @@ from contextlib import aclosing
 from typing import Any
 
 from scaffold.core.tasks import Message
-from scaffold.workers.remote.connection import Json
+from scaffold.workers.remote.connection import Connection, Json
 from scaffold.workers.remote.errors import NotFound, Refused
-from scaffold.workers.remote.lines import LineConnection
 
 _OLDEST = (0, 13)  # It is known to honour `truncate` and `shift`, which old versions ignore.
 _PLAIN = {"temperature": 1.0, "top_k": 0, "top_p": 1.0, "repeat_penalty": 1.0}
@@ -28,7 +27,7 @@ _BASE64 = re.compile(r"data:[^,]*;base64,")
 
 
 class Ollama:
-    def __init__(self, model: str, connection: LineConnection) -> None:
+    def __init__(self, model: str, connection: Connection) -> None:
         self._model = model
         self._connection = connection
         self._asking = asyncio.Lock()
@@ -39,7 +38,7 @@ class Ollama:
         native = _native_body(body, await self._modelfile())
         url = self._connection.beside_api("api/chat" if "messages" in native else "api/generate")
         try:
-            async with aclosing(self._connection.stream_lines(url, native)) as batches:
+            async with aclosing(self._connection.stream(url, native, bare_lines=True)) as batches:
                 async for replies in batches:
                     yield [_chunk(reply) for reply in replies]
         except Refused as refusal:

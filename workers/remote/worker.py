@@ -23,9 +23,8 @@ from scaffold.core.results import Generation
 from scaffold.core.tasks import GenerationTask, RewardTask, ScoreTask, check_sampling, with_defaults
 from scaffold.core.worker import Worker
 from scaffold.workers.remote import request
-from scaffold.workers.remote.connection import Json
+from scaffold.workers.remote.connection import Connection, Json
 from scaffold.workers.remote.errors import Expired, NotFound, Refused, Transient
-from scaffold.workers.remote.lines import LineConnection
 from scaffold.workers.remote.llama_cpp import LlamaSampling
 from scaffold.workers.remote.ollama import Ollama
 from scaffold.workers.remote.profiles import PROFILES, Profile, recognise, recognise_routes
@@ -77,7 +76,7 @@ class OpenAIWorker(Worker):
             raise ConfigError(f"server must be one of {', '.join(PROFILES)}, not {server!r}.")
         self.defaults = check_sampling("OpenAIWorker's defaults", defaults or {})
         self._model = model
-        self._connection = LineConnection(base_url, api_key, client)
+        self._connection = Connection(base_url, api_key, client)
         self._server = server or ("openai" if self._connection.is_openai else None)
         self._max_concurrency = max_concurrency
         self._timeout = timeout

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 from scaffold.core import loop
 from scaffold.core.errors import ConfigError
+from scaffold.core.results import Generation
 from scaffold.core.tasks import GenerationTask, ScoreTask, check_sampling, with_defaults
 from scaffold.core.tools import json_schema_of, tool_schema
 from scaffold.core.worker import Worker
@@ -134,6 +135,15 @@ class LocalWorker(Worker):
         async with aclosing(self._client.ask(self._submission(task, stream=True))) as items:
             async for item in items:
                 yield item
+
+    def _review(self, task: Any, result: Any) -> Any:
+        """Journals of the first release hold answers that the cache cut, as if a limit had."""
+        if isinstance(result, Generation) and result.finish_reason == "length":
+            ready, usage = self._client.link.ready, result.usage
+            room = ready.context - usage.prompt_tokens
+            if usage.completion_tokens < min(task.max_tokens or ready.max_tokens or room, room):
+                raise ValueError("The cache cut this answer.")
+        return result
 
     def _connect(self, make_link: Callable[[Listener], Link]) -> None:
         self._pid = os.getpid()

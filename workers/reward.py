@@ -17,6 +17,7 @@ from scaffold.workers.function import FunctionWorker
 from scaffold.workers.labels import is_placeholder, leaning
 from scaffold.workers.pretrained import load
 from scaffold.workers.reward_input import Encoder, Text, check_format
+from scaffold.workers.weight_watch import WeightWatch
 
 _BATCH_TOKENS = 16_384  # Padding included. One longer text still runs, alone.
 
@@ -84,14 +85,24 @@ class LocalRewardWorker(FunctionWorker):
         self._label = 0 if verdict_tokens else _label_index(loaded.model.config, label)
         self._reward_scale = _expected_scale(loaded.model, step_separator)
         reading = (self._label, self._columns, step_separator, template, longest, truncate)
-        self._fingerprint = f"{loaded.fingerprint()}-{reading!a}"
+        self._reading = ascii(reading)
+        self._digest = loaded.fingerprint()
+        self._watch = WeightWatch(loaded) if loaded.model is model else None
 
     @property
     def fingerprint(self) -> str:
-        return self._fingerprint
+        if self._watch is not None:  # Its owner may have trained the model.
+            self._digest = self._watch.fingerprint(by_values=not (self._queue or self._jobs))
+        return f"{self._digest}-{self._reading}"
+
+    def _review(self, task: Any, result: Any) -> Any:
+        """Journals of the first release hold rewards without their scale."""
+        if isinstance(result, Reward) and result.scale is None:
+            return result.model_copy(update={"scale": self._reward_scale})
+        return result
 
     async def stop(self) -> None:
-        self._model = None
+        self._model = self._watch = None
 
     def _score_tasks(self, tasks: list[Any]) -> list[Reward | Exception]:
         results: dict[int, Reward | Exception] = {}

@@ -54,6 +54,12 @@ class Worker(ABC):
 
         return default_fingerprint(self)
 
+    def _review(self, task: Any, result: Any) -> Any:
+        """A result from a journal as it stands today. Raises `ValueError` if it does not."""
+        for worker in self._pooled_workers():
+            result = worker._review(task, result)
+        return result
+
     def _pooled_workers(self) -> Iterable["Worker"]:
         return ()
 

@@ -4,11 +4,13 @@ import gc
 import math
 import multiprocessing
 import random
+import shutil
 import subprocess
 import sys
 import threading
 import traceback
 import weakref
+from pathlib import Path
 
 import pytest
 import torch
@@ -17,6 +19,7 @@ from scaffold import (
     ConfigError,
     GenerationTask,
     ParallelProcess,
+    Request,
     RewardTask,
     ScaffoldingLlm,
     ScoreTask,
@@ -383,3 +386,14 @@ def test_an_engine_whose_device_is_lost_stops(monkeypatch):
         [failure] = run_all(worker, [greedy_task([1], 1)])
         assert "has stopped" in str(failure)
         assert not worker.stats().alive
+
+
+def test_an_answer_that_the_first_release_let_the_cache_cut_is_not_replayed(smol, tmp_path):
+    journal = shutil.copy(Path(__file__).parent / "fixtures/cut-by-the-cache.jsonl", tmp_path)
+    asked = [Request("Name a colour.", max_tokens=4), Request("Name a fruit.", max_tokens=20)]
+    with ScaffoldingLlm(Sample(temperature=0, ignore_eos=True), smol, journal=journal) as llm:
+        tasks = [result.trace.children[0] for result in llm.generate(asked)]
+    assert [(task.replayed, task.usage.completion_tokens) for task in tasks] == [
+        (True, 4),
+        (False, 20),
+    ]

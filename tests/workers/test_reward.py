@@ -277,3 +277,30 @@ def test_a_model_of_the_other_kind_is_named():
 def test_bad_options_fail_before_anything_loads(options):
     with pytest.raises(ConfigError, match=next(iter(options))):
         LocalRewardWorker("./no-such-folder", **options)
+
+
+def rate_on(journal, worker):
+    def rate(prompt):
+        return (yield tasks()[0])
+
+    with ScaffoldingLlm(rate, {"reward": worker}, journal=journal) as llm:
+        return llm.generate("").trace.children[0]
+
+
+def test_a_journal_does_not_replay_a_reward_model_that_was_trained(tmp_path):
+    model = headed(AutoModelForSequenceClassification, num_labels=1)
+    worker, journal = tiny_worker(model), tmp_path / "j"
+    before = rate_on(journal, worker).result.score
+    assert rate_on(journal, worker).replayed
+    with torch.no_grad():
+        model.score.weight.neg_()
+    assert rate_on(journal, worker).result.score == pytest.approx(-before)
+
+
+def test_a_reward_that_was_stored_without_a_scale_replays_with_the_models(tmp_path):
+    worker, journal = tiny_worker(), tmp_path / "j"
+    rate_on(journal, worker)
+    assert ',"scale":"logit"' in journal.read_text()
+    journal.write_text(journal.read_text().replace(',"scale":"logit"', ""))
+    replayed = rate_on(journal, worker)
+    assert (replayed.replayed, replayed.result.scale) == (True, "logit")

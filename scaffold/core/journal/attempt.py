@@ -182,7 +182,7 @@ def _is_watched(task: Task[Any]) -> TypeGuard[GenerationTask]:
 def _load(entry: Entry, task: Task[Any], record: TaskEnd) -> bool:
     """Put the recorded result into the entry, if it is still the task's result."""
     try:
-        result = codec.load_result(task, record.get("result"))
+        result = entry.worker._review(task, codec.load_result(task, record.get("result")))
         tokens = [Token.model_validate(token) for token in record.get("watched", ())]
     except ValueError:
         return False

@@ -6,7 +6,7 @@ from types import MappingProxyType
 from typing import Any
 
 from scaffold import ConfigError, Controller, controllers
-from scaffold.core.tasks import Tag, tag_name
+from scaffold.core.contracts.tasks import Tag, tag_name
 
 METHODS: Mapping[str, type[Controller]] = MappingProxyType(
     {

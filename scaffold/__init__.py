@@ -1,19 +1,24 @@
 """Better answers from a language model by sampling, voting, scoring and searching."""
 
-from scaffold.core.controller import Controller, ParallelProcess, Steps, run, run_parallel
-from scaffold.core.errors import (
+from scaffold.core.base.errors import (
     BudgetExceeded,
     ConfigError,
     RequestCancelled,
     ScaffoldError,
     WorkerError,
 )
-from scaffold.core.handle import Chunk, ScaffoldingResult
-from scaffold.core.llm import ScaffoldingLlm
-from scaffold.core.request import Request
-from scaffold.core.results import Generation, Reward, ScaffoldingOutput, Score, ToolCall, Usage
-from scaffold.core.task_collections import TaskCollection, TokenCounter
-from scaffold.core.tasks import (
+from scaffold.core.contracts.controller import Controller, ParallelProcess, Steps, run, run_parallel
+from scaffold.core.contracts.request import Request
+from scaffold.core.contracts.results import (
+    Generation,
+    Reward,
+    ScaffoldingOutput,
+    Score,
+    ToolCall,
+    Usage,
+)
+from scaffold.core.contracts.task_collections import TaskCollection, TokenCounter
+from scaffold.core.contracts.tasks import (
     CallTask,
     GenerationTask,
     RewardTask,
@@ -22,9 +27,11 @@ from scaffold.core.tasks import (
     ToolCallTask,
     ToolListTask,
 )
-from scaffold.core.tokens import Token
-from scaffold.core.trace import Trace
-from scaffold.core.worker import Worker
+from scaffold.core.contracts.tokens import Token
+from scaffold.core.contracts.worker import Worker
+from scaffold.core.llm import ScaffoldingLlm
+from scaffold.core.scheduler.handle import Chunk, ScaffoldingResult
+from scaffold.core.trace.tree import Trace
 
 __all__ = [
     "BudgetExceeded",

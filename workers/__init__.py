@@ -12,9 +12,9 @@ if TYPE_CHECKING:
     from scaffold.workers.local import LocalWorker
     from scaffold.workers.mcp_tools import MCPWorker
     from scaffold.workers.pool import WorkerPool
-    from scaffold.workers.ray_actors import RayWorker
+    from scaffold.workers.ray.worker import RayWorker
     from scaffold.workers.remote.worker import OpenAIWorker
-    from scaffold.workers.reward import LocalRewardWorker
+    from scaffold.workers.reward.worker import LocalRewardWorker
 
 __all__ = [
     "FunctionWorker",
@@ -29,11 +29,11 @@ __all__ = [
 
 _MODULES = {
     "FunctionWorker": "function",
-    "LocalRewardWorker": "reward",
+    "LocalRewardWorker": "reward.worker",
     "LocalWorker": "local",
     "MCPWorker": "mcp_tools",
     "OpenAIWorker": "remote.worker",
-    "RayWorker": "ray_actors",
+    "RayWorker": "ray.worker",
     "WorkerPool": "pool",
     "load_worker": "load",
 }

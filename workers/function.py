@@ -8,11 +8,11 @@ from contextvars import Context
 from itertools import islice
 from typing import Any
 
-from scaffold.core.errors import ConfigError, WorkerError, check_count
-from scaffold.core.results import Generation, as_reward
-from scaffold.core.tasks import GenerationTask, RewardTask
-from scaffold.core.threads import DEFAULT_THREADS, Threads, is_async
-from scaffold.core.worker import Worker
+from scaffold.core.base.errors import ConfigError, WorkerError, check_count
+from scaffold.core.contracts.results import Generation, as_reward
+from scaffold.core.contracts.tasks import GenerationTask, RewardTask
+from scaffold.core.contracts.threads import DEFAULT_THREADS, Threads, is_async
+from scaffold.core.contracts.worker import Worker
 
 
 class FunctionWorker(Worker):

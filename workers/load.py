@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from scaffold.core.errors import ConfigError, check_count
-from scaffold.core.worker import Worker
+from scaffold.core.base.errors import ConfigError, check_count
+from scaffold.core.contracts.worker import Worker
 
 
 def load_worker(

@@ -10,19 +10,19 @@ from contextlib import aclosing
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from scaffold.core import loop
-from scaffold.core.errors import ConfigError
-from scaffold.core.results import Generation
-from scaffold.core.tasks import GenerationTask, ScoreTask, check_sampling, with_defaults
-from scaffold.core.tools import json_schema_of, tool_schema
-from scaffold.core.worker import Worker
+from scaffold.core.base import loop
+from scaffold.core.base.errors import ConfigError
+from scaffold.core.contracts.results import Generation
+from scaffold.core.contracts.tasks import GenerationTask, ScoreTask, check_sampling, with_defaults
+from scaffold.core.contracts.tools import json_schema_of, tool_schema
+from scaffold.core.contracts.worker import Worker
 from scaffold.workers.engine.messages import EngineStats, Submit, Update
 from scaffold.workers.engine.options import Options
 from scaffold.workers.engine.scheduling.admission import Batching
 from scaffold.workers.engine.transport.client import Client, Link, Listener
 
 if TYPE_CHECKING:
-    from scaffold.workers.weight_watch import WeightWatch
+    from scaffold.workers.shared.weight_watch import WeightWatch
 
 
 class LocalWorker(Worker):
@@ -87,7 +87,7 @@ class LocalWorker(Worker):
         else:  # Only this branch loads torch into the caller's process.
             from scaffold.workers.engine.engine import Engine, load_model
             from scaffold.workers.engine.transport.thread_link import ThreadLink
-            from scaffold.workers.weight_watch import WeightWatch
+            from scaffold.workers.shared.weight_watch import WeightWatch
 
             loaded = load_model(options)
             if loaded.model is model:
@@ -186,8 +186,8 @@ class LocalWorker(Worker):
 
 
 def _suits_a_child(model: Any, device: Any) -> bool:
-    from scaffold.workers.devices import pick_device
     from scaffold.workers.engine import transfers
+    from scaffold.workers.shared.devices import pick_device
 
     is_named = isinstance(model, str | os.PathLike)
     return is_named and os.name == "posix" and transfers.has_own_queue(pick_device(device))

@@ -15,12 +15,12 @@ from urllib.parse import urlsplit
 
 import anyio
 
-from scaffold.core.errors import ConfigError, WorkerError, check_seconds, describe
+from scaffold.core.base.errors import ConfigError, WorkerError, check_seconds, describe
+from scaffold.core.contracts.tasks import ToolCallTask, ToolListTask
+from scaffold.core.contracts.tools import Schema, to_json, tool_schema
+from scaffold.core.contracts.worker import Worker
 from scaffold.core.identity.files import digest_files, module_files
 from scaffold.core.identity.walk import SECRET_NAME
-from scaffold.core.tasks import ToolCallTask, ToolListTask
-from scaffold.core.tools import Schema, to_json, tool_schema
-from scaffold.core.worker import Worker
 
 try:
     import httpx2

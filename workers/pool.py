@@ -9,10 +9,10 @@ from dataclasses import dataclass
 from time import monotonic
 from typing import Any
 
-from scaffold.core.errors import ConfigError, WorkerError, describe
-from scaffold.core.tasks import ToolCallTask
-from scaffold.core.worker import Worker, start_worker, stop_worker
-from scaffold.workers.resume import Items, Resumable
+from scaffold.core.base.errors import ConfigError, WorkerError, describe
+from scaffold.core.contracts.tasks import ToolCallTask
+from scaffold.core.contracts.worker import Worker, start_worker, stop_worker
+from scaffold.workers.shared.resume import Items, Resumable
 
 logger = logging.getLogger("scaffold")
 

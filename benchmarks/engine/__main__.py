@@ -82,7 +82,7 @@ def _measure(args: argparse.Namespace) -> dict[str, Any]:
     from benchmarks.engine.models import plain_words, write_llama_8b
     from benchmarks.engine.race import race
     from benchmarks.engine.report import summarise, table
-    from scaffold.workers.devices import pick_device, pick_dtype
+    from scaffold.workers.shared.devices import pick_device, pick_dtype
 
     device = pick_device(args.device)
     dtype = pick_dtype(args.dtype, device)

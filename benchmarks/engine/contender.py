@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from benchmarks.engine.workloads import Completion, Prompt, Workload, each_sample, search
-from scaffold.core.channel import Channel
+from scaffold.core.base.channel import Channel
 
 
 @dataclass(frozen=True)

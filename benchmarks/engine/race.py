@@ -11,7 +11,7 @@ from benchmarks.engine.contender import CONTENDERS, Round, Setup
 from benchmarks.engine.machine import peak_resident_bytes
 from benchmarks.engine.workloads import Prompt, Workload
 from scaffold import WorkerError
-from scaffold.core.child import Child
+from scaffold.core.base.child import Child
 
 # A whole round of many samples takes these minutes, and one prompt's samples warm them as well.
 _SLOW = ("generate", "generate_batch", "scaffold-none")

@@ -9,7 +9,7 @@ from collections import deque
 from typing import NamedTuple
 
 from scaffold.controllers.answers.notation import CURRENCY, DIGITS, SCALES, read_number, tidy
-from scaffold.core.results import Generation
+from scaffold.core.contracts.results import Generation
 
 _WINDOW = 400
 _TRIES = 16  # how many of the last marks of one kind are looked at

@@ -14,7 +14,7 @@ import psutil
 import sympy
 from math_verify import LatexExtractionConfig, parse, verify
 
-from scaffold.core.channel import Channel
+from scaffold.core.base.channel import Channel
 
 _EXTRA_MEMORY = 1 << 30
 _RELATIONS = (sympy.Rel, sympy.And)

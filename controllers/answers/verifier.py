@@ -9,8 +9,8 @@ import os
 import signal
 import threading
 
-from scaffold.core.child import Child
-from scaffold.core.errors import WorkerError
+from scaffold.core.base.child import Child
+from scaffold.core.base.errors import WorkerError
 
 _TARGET = "scaffold.controllers.answers.symbolic:serve"
 _START_TIMEOUT = 120.0

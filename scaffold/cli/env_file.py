@@ -15,7 +15,7 @@ from dotenv.variables import Variable, parse_variables
 
 from scaffold import ConfigError
 from scaffold.cli.terminal import note
-from scaffold.workers.remote.origins import adopt, origins
+from scaffold.workers.remote.access.origins import adopt, origins
 
 _ADDRESS, _HEADERS = "OPENAI_BASE_URL", "OPENAI_CUSTOM_HEADERS"
 # Any client of the openai package sends these to that address.

@@ -10,7 +10,7 @@ import typer
 import scaffold.controllers
 import scaffold.workers
 from scaffold.cli.terminal import note, printable
-from scaffold.core.errors import ScaffoldError, describe
+from scaffold.core.base.errors import ScaffoldError, describe
 
 _EXTRAS = {
     "fastapi": "serve",

@@ -26,13 +26,13 @@ from scaffold.cli.model_options import recorded
 from scaffold.cli.models import model_name
 from scaffold.cli.options import Options, flag
 from scaffold.cli.terminal import console, note, one_line
-from scaffold.core.errors import describe
+from scaffold.core.base.errors import describe
 from scaffold.runs.batch import Totals, output_row, passed_over, run_rows, setback
 from scaffold.runs.evaluation import Grader
-from scaffold.runs.output import Stored, Write
-from scaffold.runs.prompts import Prompts, Row, open_prompts
-from scaffold.runs.records import Format
-from scaffold.runs.rows import result_columns
+from scaffold.runs.input.prompts import Prompts, Row, open_prompts
+from scaffold.runs.input.records import Format
+from scaffold.runs.output.output import Stored, Write
+from scaffold.runs.output.rows import result_columns
 
 _ROUTINE = (BudgetExceeded, TimeoutError, WorkerError)  # Failures that are no bug in the method.
 

@@ -11,14 +11,14 @@ from typing import Annotated
 
 import typer
 
-from scaffold.cli.ask import ask
+from scaffold.cli.commands.ask import ask
+from scaffold.cli.commands.evaluate import evaluate
+from scaffold.cli.commands.run import run
+from scaffold.cli.commands.serve import serve
+from scaffold.cli.commands.view import view
 from scaffold.cli.env_file import load_env_file
 from scaffold.cli.errors import report
-from scaffold.cli.evaluate import evaluate
-from scaffold.cli.run import run
-from scaffold.cli.serve import serve
 from scaffold.cli.terminal import Warnings
-from scaffold.cli.view import view
 
 app = typer.Typer(
     add_completion=False,

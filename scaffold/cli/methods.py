@@ -9,8 +9,8 @@ from scaffold import ConfigError
 from scaffold.cli.options import Options
 from scaffold.cli.user_code import is_file, own_controller, takes_n
 from scaffold.controllers import ToolUse, registry
-from scaffold.core.controller import AnyController
-from scaffold.core.tasks import check_sampling
+from scaffold.core.contracts.controller import AnyController
+from scaffold.core.contracts.tasks import check_sampling
 
 
 @dataclass(frozen=True)

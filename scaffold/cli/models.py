@@ -16,7 +16,7 @@ from scaffold.cli.options import Options, parse_settings
 from scaffold.cli.terminal import note
 from scaffold.cli.user_code import is_file, own_worker
 from scaffold.controllers.registry import METHODS
-from scaffold.core.controller import AnyController, run
+from scaffold.core.contracts.controller import AnyController, run
 
 _GIB = 2**30
 

@@ -11,7 +11,7 @@ from types import ModuleType
 from typing import Any
 
 from scaffold import ConfigError, Controller, Worker
-from scaffold.core.controller import AnyController, check_controller
+from scaffold.core.contracts.controller import AnyController, check_controller
 
 
 def is_file(spec: str) -> bool:

@@ -7,11 +7,11 @@ from collections.abc import Callable, Generator, Iterable, Sized
 from queue import SimpleQueue
 from typing import Any
 
-from scaffold.core.errors import RequestCancelled, describe
-from scaffold.core.handle import OnDone, ScaffoldingResult
-from scaffold.core.loop import logger
+from scaffold.core.base.errors import RequestCancelled, describe
+from scaffold.core.base.loop import logger
 from scaffold.core.progress_bar import progress_bar
-from scaffold.core.scheduler import Scheduler
+from scaffold.core.scheduler.handle import OnDone, ScaffoldingResult
+from scaffold.core.scheduler.scheduler import Scheduler
 
 Submit = Callable[[list[Any], OnDone | None], list[ScaffoldingResult]]
 

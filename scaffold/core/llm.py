@@ -11,17 +11,18 @@ from enum import Enum
 from functools import partial
 from typing import TYPE_CHECKING, Any, Self, overload
 
-from scaffold.core import batch, loop
-from scaffold.core.controller import AnyController, check_controller
-from scaffold.core.errors import ConfigError, check_count
-from scaffold.core.handle import NESTING_HINT, OnDone, ScaffoldingResult
+from scaffold.core import batch
+from scaffold.core.base import loop
+from scaffold.core.base.errors import ConfigError, check_count
+from scaffold.core.base.scratch import Occurrences
+from scaffold.core.contracts.controller import AnyController, check_controller
+from scaffold.core.contracts.request import Request, Settings, is_one_prompt, request_key
+from scaffold.core.contracts.tasks import Message, Tag, check_sampling
+from scaffold.core.contracts.threads import is_async
+from scaffold.core.contracts.worker import Worker, stop_worker
 from scaffold.core.identity.pins import Pin, identified
-from scaffold.core.request import Request, Settings, is_one_prompt, request_key
-from scaffold.core.scheduler import Scheduler
-from scaffold.core.scratch import Occurrences
-from scaffold.core.tasks import Message, Tag, check_sampling
-from scaffold.core.threads import is_async
-from scaffold.core.worker import Worker, stop_worker
+from scaffold.core.scheduler.handle import NESTING_HINT, OnDone, ScaffoldingResult
+from scaffold.core.scheduler.scheduler import Scheduler
 
 if TYPE_CHECKING:
     from scaffold.core.journal.file import Journal

@@ -7,15 +7,15 @@ from dataclasses import dataclass
 from itertools import tee
 from typing import Any
 
-from scaffold.core.controller import AnyController, Controller
-from scaffold.core.errors import BudgetExceeded, JournalError, describe
-from scaffold.core.handle import ScaffoldingResult
+from scaffold.core.base.errors import BudgetExceeded, JournalError, describe
+from scaffold.core.contracts.controller import AnyController, Controller
+from scaffold.core.contracts.request import Request
+from scaffold.core.contracts.results import NO_USAGE, Usage
+from scaffold.core.contracts.tasks import CallTask, GenerationTask, RewardTask, ScoreTask
 from scaffold.core.llm import ScaffoldingLlm
-from scaffold.core.request import Request
-from scaffold.core.results import NO_USAGE, Usage
-from scaffold.core.tasks import CallTask, GenerationTask, RewardTask, ScoreTask
-from scaffold.core.trace import Trace
-from scaffold.runs.prompts import Row
+from scaffold.core.scheduler.handle import ScaffoldingResult
+from scaffold.core.trace.tree import Trace
+from scaffold.runs.input.prompts import Row
 
 
 @dataclass

@@ -8,12 +8,12 @@ from typing import Any, Literal
 from pydantic import BaseModel
 
 from scaffold.controllers import extract_answer, same_answer
-from scaffold.core.errors import ConfigError
-from scaffold.core.handle import ScaffoldingResult
-from scaffold.core.results import Usage
+from scaffold.core.base.errors import ConfigError
+from scaffold.core.contracts.results import Usage
+from scaffold.core.scheduler.handle import ScaffoldingResult
 from scaffold.runs.batch import Totals
-from scaffold.runs.prompts import Prompts, Row, Tiers
-from scaffold.runs.rows import answer_of
+from scaffold.runs.input.prompts import Prompts, Row, Tiers
+from scaffold.runs.output.rows import answer_of
 
 GRADE_COLUMNS = ("expected", "correct", "any_correct")
 

@@ -13,7 +13,7 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 from starlette.responses import JSONResponse
 
-from scaffold.core.errors import ConfigError
+from scaffold.core.base.errors import ConfigError
 from scaffold.server.bodies import Body, ChatBody, CompletionBody
 from scaffold.server.errors import ApiError, as_api_error, invalid
 from scaffold.server.service import Service

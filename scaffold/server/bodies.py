@@ -4,10 +4,10 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
-from scaffold.core.tasks import Message
-from scaffold.core.tools import Schema, to_json, tools_by_name
+from scaffold.core.contracts.tasks import Message
+from scaffold.core.contracts.tools import Schema, to_json, tools_by_name
 from scaffold.server.errors import ApiError
-from scaffold.workers.described_tools import reply_schema
+from scaffold.workers.tool_calls.described_tools import reply_schema
 
 # GenerationTask checks the ranges of these.
 _SAMPLING = {

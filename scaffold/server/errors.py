@@ -5,7 +5,7 @@ from typing import Any
 from pydantic import ValidationError
 from starlette.responses import JSONResponse
 
-from scaffold.core.errors import (
+from scaffold.core.base.errors import (
     BudgetExceeded,
     ConfigError,
     RequestCancelled,

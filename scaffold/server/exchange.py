@@ -9,10 +9,10 @@ from pydantic_core import to_json
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from scaffold.core.controller import AnyController, Steps, run_parallel
-from scaffold.core.handle import ScaffoldingResult
-from scaffold.core.progress import Progress, current_progress
-from scaffold.core.tokens import Token
+from scaffold.core.contracts.controller import AnyController, Steps, run_parallel
+from scaffold.core.contracts.progress import Progress, current_progress
+from scaffold.core.contracts.tokens import Token
+from scaffold.core.scheduler.handle import ScaffoldingResult
 from scaffold.server.errors import as_api_error
 from scaffold.server.replies import Json, Reply, Step
 

@@ -7,7 +7,7 @@ from types import FrameType
 
 import uvicorn
 
-from scaffold.core.errors import ConfigError
+from scaffold.core.base.errors import ConfigError
 from scaffold.server.app import create_app, is_loopback
 from scaffold.server.service import Service
 

@@ -9,11 +9,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from scaffold.controllers import Sample
-from scaffold.core.controller import AnyController, Controller
-from scaffold.core.errors import ScaffoldError, describe
+from scaffold.core.base.errors import ScaffoldError, describe
+from scaffold.core.contracts.controller import AnyController, Controller
+from scaffold.core.contracts.request import Request
+from scaffold.core.contracts.tasks import GenerationTask
 from scaffold.core.llm import ScaffoldingLlm
-from scaffold.core.request import Request
-from scaffold.core.tasks import GenerationTask
 from scaffold.server.bodies import Body, ChatBody
 from scaffold.server.errors import ApiError, as_api_error
 from scaffold.server.exchange import Exchange

@@ -1,6 +1,6 @@
 """`split_thoughts`, for text that arrives in pieces."""
 
-from scaffold.core.text import THOUGHT_MARKS, begun
+from scaffold.core.contracts.text import THOUGHT_MARKS, begun
 
 
 class ThoughtSplitter:

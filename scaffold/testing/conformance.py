@@ -2,8 +2,8 @@
 
 from collections.abc import Iterable
 
-from scaffold.core.errors import ConfigError, ScaffoldError, describe
-from scaffold.core.worker import Worker
+from scaffold.core.base.errors import ConfigError, ScaffoldError, describe
+from scaffold.core.contracts.worker import Worker
 from scaffold.testing.conformance_checks import CHECKS
 from scaffold.testing.conformance_subject import Subject
 

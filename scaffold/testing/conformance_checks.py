@@ -9,10 +9,10 @@ from collections.abc import Callable
 from functools import partial
 from logging.handlers import BufferingHandler
 
-from scaffold.core.errors import RequestCancelled
-from scaffold.core.results import Score
-from scaffold.core.run import GRACE_SECONDS
-from scaffold.core.tasks import ScoreTask, Task
+from scaffold.core.base.errors import RequestCancelled
+from scaffold.core.contracts.results import Score
+from scaffold.core.contracts.tasks import ScoreTask, Task
+from scaffold.core.scheduler.run import GRACE_SECONDS
 from scaffold.testing.conformance_subject import TOKENS, Subject, expect, expect_equal
 
 HOT = 2.0  # The highest temperature that OpenAI's API takes.

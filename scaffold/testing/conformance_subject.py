@@ -3,13 +3,13 @@
 from functools import cached_property
 from typing import Any, Self
 
-from scaffold.core.controller import Steps
-from scaffold.core.handle import ScaffoldingResult
+from scaffold.core.contracts.controller import Steps
+from scaffold.core.contracts.request import Request
+from scaffold.core.contracts.results import Generation
+from scaffold.core.contracts.tasks import GenerationTask
+from scaffold.core.contracts.worker import Worker
 from scaffold.core.llm import ScaffoldingLlm
-from scaffold.core.request import Request
-from scaffold.core.results import Generation
-from scaffold.core.tasks import GenerationTask
-from scaffold.core.worker import Worker
+from scaffold.core.scheduler.handle import ScaffoldingResult
 
 TOKENS = 8
 PROMPTS = (

@@ -9,19 +9,19 @@ from dataclasses import dataclass
 from types import GeneratorType
 from typing import Any
 
-from scaffold.core.controller import (
+from scaffold.core.base.errors import ConfigError
+from scaffold.core.contracts.controller import (
     AnyController,
     ParallelProcess,
     Steps,
     check_controller,
     wrong_yield,
 )
-from scaffold.core.errors import ConfigError
-from scaffold.core.progress import Progress
-from scaffold.core.results import FinishReason, Generation, Reward, as_reward
-from scaffold.core.tasks import CallTask, GenerationTask, RewardTask, Task, tag_name
-from scaffold.core.text import StopScanner, open_thought
-from scaffold.core.tokens import Token
+from scaffold.core.contracts.progress import Progress
+from scaffold.core.contracts.results import FinishReason, Generation, Reward, as_reward
+from scaffold.core.contracts.tasks import CallTask, GenerationTask, RewardTask, Task, tag_name
+from scaffold.core.contracts.text import StopScanner, open_thought
+from scaffold.core.contracts.tokens import Token
 
 Script = Iterable[Any] | Callable[[Any], Any]
 

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 import scaffold.workers
-from scaffold.cli.serve import _engine_stats
+from scaffold.cli.commands.serve import _engine_stats
 from tests.cli.fake_model import FakeModel
 
 ATLAS = """

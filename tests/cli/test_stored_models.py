@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from scaffold.cli import user_code
-from scaffold.core.call import Call
+from scaffold.core.scheduler.call import Call
 from tests.cli.stored_runs import COMMANDS, UNNAMED, arguments, save_models
 
 STORED = Path(__file__).parent / "fixtures" / "models-1"

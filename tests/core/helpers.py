@@ -7,7 +7,7 @@ import textwrap
 import time
 
 from scaffold import Generation, GenerationTask, ScaffoldingLlm, Token, Usage, Worker
-from scaffold.core.progress import current_progress
+from scaffold.core.contracts.progress import current_progress
 
 PATIENCE = 30  # Seconds. Only a failing test waits this long.
 

@@ -18,7 +18,7 @@ from scaffold import (
     Worker,
     WorkerError,
 )
-from scaffold.core import run
+from scaffold.core.scheduler import run
 from scaffold.workers import FunctionWorker
 from tests.core.helpers import PATIENCE, Puppet, echo, eventually, run_one, say, texts
 

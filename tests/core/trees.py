@@ -21,7 +21,7 @@ from scaffold import (
     Usage,
     Worker,
 )
-from scaffold.core.progress import current_progress
+from scaffold.core.contracts.progress import current_progress
 from tests.core.helpers import say
 
 
@@ -143,7 +143,7 @@ def simulate(main):
     loop = asyncio.SelectorEventLoop(clock)
     loop.time = lambda: clock.now
     try:
-        with mock.patch("scaffold.core.loop._loop", loop):
+        with mock.patch("scaffold.core.base.loop._loop", loop):
             return loop.run_until_complete(main)
     finally:
         loop.close()

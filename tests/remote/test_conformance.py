@@ -7,7 +7,7 @@ from contextlib import aclosing
 import pytest
 
 from scaffold import ConfigError, Generation, Token, Usage, Worker, WorkerError
-from scaffold.core.worker import Lifecycle
+from scaffold.core.contracts.worker import Lifecycle
 from scaffold.testing import WORKER_CHECKS, check_worker
 
 PREFIX = "Here is my answer, in three parts. First, this."

@@ -6,7 +6,7 @@ import pytest
 from pydantic import BaseModel
 
 from scaffold import ConfigError, ToolCall, Usage
-from scaffold.core.tools import assistant_turn
+from scaffold.core.contracts.tools import assistant_turn
 from scaffold.workers import OpenAIWorker
 from tests.remote.fake_ollama import FakeOllama
 from tests.remote.fake_server import Status

@@ -15,7 +15,7 @@ from scaffold import (
     Worker,
     WorkerError,
 )
-from scaffold.core.progress import Progress, current_progress
+from scaffold.core.contracts.progress import Progress, current_progress
 
 
 class Toy(Worker):

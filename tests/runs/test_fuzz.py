@@ -11,11 +11,11 @@ import pytest
 
 from scaffold import ConfigError
 from scaffold.runs.evaluation import AnswerKey
-from scaffold.runs.manifest import Manifest
-from scaffold.runs.output import Output, check_paths
-from scaffold.runs.prompts import open_prompts
-from scaffold.runs.view import write_page
-from scaffold.runs.writers import SUFFIXES, writer_for
+from scaffold.runs.input.prompts import open_prompts
+from scaffold.runs.output.manifest import Manifest
+from scaffold.runs.output.output import Output, check_paths
+from scaffold.runs.output.writers import SUFFIXES, writer_for
+from scaffold.runs.view.page import write_page
 
 ROUNDS = 150
 STORED = Path(__file__).parents[1] / "cli" / "fixtures" / "run-1"

@@ -12,7 +12,7 @@ import openai
 from prometheus_client.parser import text_string_to_metric_families
 
 from scaffold import ScaffoldingLlm, Token, Worker, WorkerError
-from scaffold.core.progress import current_progress
+from scaffold.core.contracts.progress import current_progress
 from scaffold.server.exchange import answer
 from scaffold.server.listener import Listener, bind
 from scaffold.server.service import Limits, Service

@@ -11,7 +11,7 @@ from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
 from scaffold import GenerationTask, ScaffoldingLlm
 from scaffold.controllers import MajorityVote, Sample
-from scaffold.core.text import THOUGHT_MARKS, split_thoughts
+from scaffold.core.contracts.text import THOUGHT_MARKS, split_thoughts
 from scaffold.server import exchange
 from scaffold.server.thoughts import ThoughtSplitter
 from scaffold.workers import LocalWorker, OpenAIWorker

@@ -4,8 +4,8 @@ import random
 import pytest
 
 from scaffold import ToolCall
-from scaffold.core.tools import tools_by_name
-from scaffold.workers.tool_formats import parse_calls
+from scaffold.core.contracts.tools import tools_by_name
+from scaffold.workers.tool_calls.tool_formats import parse_calls
 
 
 def find(city: str, days: int = 1): ...

@@ -6,9 +6,9 @@ import pytest
 from pydantic import BaseModel
 
 from scaffold import ConfigError, Generation, GenerationTask, ToolCall
-from scaffold.core.text import split_thoughts
-from scaffold.core.tools import assistant_turn, tool_schema
-from scaffold.workers.local_tools import involves_tools, prepare
+from scaffold.core.contracts.text import split_thoughts
+from scaffold.core.contracts.tools import assistant_turn, tool_schema
+from scaffold.workers.tool_calls.local_tools import involves_tools, prepare
 from tests.models import CHAT_TEMPLATE, byte_tokenizer
 
 WITH_TOOLS = (

@@ -8,7 +8,7 @@ from pydantic import BaseModel, Field
 from referencing.exceptions import Unresolvable
 
 from scaffold import ConfigError
-from scaffold.core.tools import FunctionTool, check_arguments, json_schema_of, tool_schema
+from scaffold.core.contracts.tools import FunctionTool, check_arguments, json_schema_of, tool_schema
 
 
 class Place(BaseModel):

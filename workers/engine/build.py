@@ -5,9 +5,8 @@ import threading
 from functools import partial
 from typing import Any, get_args
 
-from scaffold.core.errors import ConfigError, describe
-from scaffold.core.loop import logger
-from scaffold.workers.devices import is_out_of_memory
+from scaffold.core.base.errors import ConfigError, describe
+from scaffold.core.base.loop import logger
 from scaffold.workers.engine import transfers
 from scaffold.workers.engine.check import Check
 from scaffold.workers.engine.model.attention import PlainKernel
@@ -33,7 +32,8 @@ from scaffold.workers.engine.scheduling.admission import Admission
 from scaffold.workers.engine.scheduling.batcher import Batcher
 from scaffold.workers.engine.scheduling.prefix_tree import PAGE
 from scaffold.workers.engine.scheduling.sequence import Runner, Unsupported
-from scaffold.workers.pretrained import Loaded
+from scaffold.workers.shared.devices import is_out_of_memory
+from scaffold.workers.shared.pretrained import Loaded
 
 _sizing = threading.Lock()  # Or two workers could each take a share of the same free memory.
 

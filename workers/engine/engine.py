@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from transformers import AutoModelForCausalLM
 
-from scaffold.core.errors import WorkerError, describe
+from scaffold.core.base.errors import WorkerError, describe
 from scaffold.workers.engine import transfers
 from scaffold.workers.engine.build import Builder
 from scaffold.workers.engine.messages import (
@@ -29,8 +29,8 @@ from scaffold.workers.engine.requests.intake import Intake
 from scaffold.workers.engine.sampling.sampler import Sampler
 from scaffold.workers.engine.scheduling.sequence import Runner
 from scaffold.workers.engine.steps import News, Stepper, WeightsChanged
-from scaffold.workers.pretrained import Loaded, load
-from scaffold.workers.weight_watch import WeightWatch
+from scaffold.workers.shared.pretrained import Loaded, load
+from scaffold.workers.shared.weight_watch import WeightWatch
 
 _CHANGED = (
     "The model's weights changed while this task ran, and it cannot start again. "

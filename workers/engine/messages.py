@@ -4,9 +4,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from scaffold.core.progress import Progress
-from scaffold.core.tasks import GenerationTask, ScoreTask
-from scaffold.core.tokens import Token
+from scaffold.core.contracts.progress import Progress
+from scaffold.core.contracts.tasks import GenerationTask, ScoreTask
+from scaffold.core.contracts.tokens import Token
 
 
 class Ready(NamedTuple):

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, get_args
 
-from scaffold.core.errors import ConfigError, check_count
+from scaffold.core.base.errors import ConfigError, check_count
 from scaffold.workers.engine.scheduling.admission import Batching
 
 

@@ -18,14 +18,14 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from scaffold.core.errors import ScaffoldError, WorkerError, describe
-from scaffold.workers.devices import check_still_works, is_out_of_memory
+from scaffold.core.base.errors import ScaffoldError, WorkerError, describe
 from scaffold.workers.engine.messages import Event
 from scaffold.workers.engine.requests.jobs import GenerationJob, Job
 from scaffold.workers.engine.sampling.sampler import Drawing, Sampler
 from scaffold.workers.engine.sampling.sources import Sampling, Source
 from scaffold.workers.engine.scheduling.batcher import Batcher
 from scaffold.workers.engine.scheduling.sequence import Read, Runner
+from scaffold.workers.shared.devices import check_still_works, is_out_of_memory
 
 _NOBODY = Source(Sampling(temperature=0), [])  # Reads the row of a job that has ended.
 

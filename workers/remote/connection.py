@@ -22,9 +22,9 @@ import anyio
 import httpx2
 import openai
 
-from scaffold.core.errors import ConfigError, WorkerError, describe
+from scaffold.core.base.errors import ConfigError, WorkerError, describe
+from scaffold.workers.remote.access.keys import Keys, ambient_headers, is_loopback
 from scaffold.workers.remote.errors import NotFound, Refused, Transient
-from scaffold.workers.remote.keys import Keys, ambient_headers, is_loopback
 from scaffold.workers.remote.retries import retry_after
 
 Json = dict[str, Any]

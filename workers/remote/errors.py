@@ -1,6 +1,6 @@
 """Why a request failed, sorted by what can be done about it."""
 
-from scaffold.core.errors import ConfigError, WorkerError
+from scaffold.core.base.errors import ConfigError, WorkerError
 
 
 class Refused(ConfigError, WorkerError):

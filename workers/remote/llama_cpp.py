@@ -6,7 +6,7 @@ from collections import Counter
 from typing import Any
 from urllib.parse import quote
 
-from scaffold.core.errors import WorkerError
+from scaffold.core.base.errors import WorkerError
 from scaffold.workers.remote.connection import Connection, Json
 from scaffold.workers.remote.errors import Transient
 

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import Any
 
-from scaffold.core.tasks import Message
+from scaffold.core.contracts.tasks import Message
 
 BREAK = "\N{ZERO WIDTH SPACE}"
 

@@ -12,7 +12,7 @@ from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from typing import Any
 
-from scaffold.core.tasks import Message
+from scaffold.core.contracts.tasks import Message
 from scaffold.workers.remote.connection import Connection, Json
 from scaffold.workers.remote.errors import NotFound, Refused
 

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from scaffold.core.text import THOUGHT_MARKS
+from scaffold.core.contracts.text import THOUGHT_MARKS
 
 
 def _named(names: str, **renamed: str) -> dict[str, str]:

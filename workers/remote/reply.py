@@ -4,16 +4,16 @@ import json
 from time import monotonic
 from typing import Any
 
-from scaffold.core.errors import WorkerError
-from scaffold.core.progress import Progress
-from scaffold.core.results import FinishReason, Generation, ToolCall
-from scaffold.core.tasks import GenerationTask
-from scaffold.core.text import THOUGHT_MARKS, StopScanner, open_thought, split_thoughts
-from scaffold.core.tokens import Token
-from scaffold.core.tools import json_schema_of, tools_by_name
+from scaffold.core.base.errors import WorkerError
+from scaffold.core.contracts.progress import Progress
+from scaffold.core.contracts.results import FinishReason, Generation, ToolCall
+from scaffold.core.contracts.tasks import GenerationTask
+from scaffold.core.contracts.text import THOUGHT_MARKS, StopScanner, open_thought, split_thoughts
+from scaffold.core.contracts.tokens import Token
+from scaffold.core.contracts.tools import json_schema_of, tools_by_name
 from scaffold.workers.remote.connection import Json
 from scaffold.workers.remote.errors import Refused, Transient
-from scaffold.workers.tool_formats import parse_calls
+from scaffold.workers.tool_calls.tool_formats import parse_calls
 
 _THINK, _END_THINK = THOUGHT_MARKS[0]
 # With a tool parser, SGLang sends text first and its log-probabilities after.

@@ -4,8 +4,8 @@ import json
 import re
 from typing import Any
 
-from scaffold.core.tasks import GenerationTask
-from scaffold.core.tools import json_schema_of, tools_by_name
+from scaffold.core.contracts.tasks import GenerationTask
+from scaffold.core.contracts.tools import json_schema_of, tools_by_name
 from scaffold.workers.remote.connection import Json
 from scaffold.workers.remote.errors import Refused
 from scaffold.workers.remote.profiles import PROFILES, Profile

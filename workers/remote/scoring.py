@@ -2,11 +2,10 @@
 
 from typing import Any
 
-from scaffold.core.errors import WorkerError
-from scaffold.core.results import Reward, Score, Usage
-from scaffold.core.scales import UnknownScale, value
-from scaffold.core.tasks import GenerationTask, Message, RewardTask, ScoreTask
-from scaffold.workers.labels import is_placeholder, leaning
+from scaffold.core.base.errors import WorkerError
+from scaffold.core.contracts.results import Reward, Score, Usage
+from scaffold.core.contracts.scales import UnknownScale, value
+from scaffold.core.contracts.tasks import GenerationTask, Message, RewardTask, ScoreTask
 from scaffold.workers.remote.connection import Connection, Json
 from scaffold.workers.remote.errors import Refused
 from scaffold.workers.remote.profiles import Profile
@@ -14,6 +13,7 @@ from scaffold.workers.remote.reply import read_logprobs, share_out
 from scaffold.workers.remote.request import COMPLETIONS, refuse
 from scaffold.workers.remote.template import Template
 from scaffold.workers.remote.vocabulary import Vocabulary
+from scaffold.workers.shared.labels import is_placeholder, leaning
 
 
 class Scorer:

@@ -3,8 +3,8 @@
 import asyncio
 from typing import Any
 
-from scaffold.core.tasks import GenerationTask
-from scaffold.core.text import THOUGHT_MARKS, after_template
+from scaffold.core.contracts.tasks import GenerationTask
+from scaffold.core.contracts.text import THOUGHT_MARKS, after_template
 from scaffold.workers.remote.connection import Connection, Json
 from scaffold.workers.remote.errors import NotFound, Refused
 from scaffold.workers.remote.ollama import Ollama

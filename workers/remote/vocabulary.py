@@ -4,9 +4,9 @@ import asyncio
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from scaffold.core.errors import WorkerError
-from scaffold.core.tasks import GenerationTask, Message
-from scaffold.core.tools import tools_by_name
+from scaffold.core.base.errors import WorkerError
+from scaffold.core.contracts.tasks import GenerationTask, Message
+from scaffold.core.contracts.tools import tools_by_name
 from scaffold.workers.remote import marks
 from scaffold.workers.remote.connection import Connection
 from scaffold.workers.remote.errors import Transient

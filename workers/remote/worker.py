@@ -17,11 +17,17 @@ from typing import Any
 
 import openai
 
-from scaffold.core.errors import ConfigError, WorkerError, check_count, check_seconds, describe
-from scaffold.core.progress import Progress, current_progress
-from scaffold.core.results import Generation
-from scaffold.core.tasks import GenerationTask, RewardTask, ScoreTask, check_sampling, with_defaults
-from scaffold.core.worker import Worker
+from scaffold.core.base.errors import ConfigError, WorkerError, check_count, check_seconds, describe
+from scaffold.core.contracts.progress import Progress, current_progress
+from scaffold.core.contracts.results import Generation
+from scaffold.core.contracts.tasks import (
+    GenerationTask,
+    RewardTask,
+    ScoreTask,
+    check_sampling,
+    with_defaults,
+)
+from scaffold.core.contracts.worker import Worker
 from scaffold.workers.remote import request
 from scaffold.workers.remote.connection import Connection, Json
 from scaffold.workers.remote.errors import Expired, NotFound, Refused, Transient
@@ -33,7 +39,7 @@ from scaffold.workers.remote.retries import Retries
 from scaffold.workers.remote.scoring import Scorer
 from scaffold.workers.remote.template import Template
 from scaffold.workers.remote.vocabulary import Vocabulary
-from scaffold.workers.resume import Items, Resumable
+from scaffold.workers.shared.resume import Items, Resumable
 
 logger = logging.getLogger("scaffold")
 

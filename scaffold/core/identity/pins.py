@@ -12,10 +12,10 @@ from collections.abc import Callable, Iterable
 from contextlib import suppress
 from contextvars import ContextVar
 
+from scaffold.core.contracts.worker import Worker, unknown
 from scaffold.core.identity import drift
 from scaffold.core.identity.places import Places
 from scaffold.core.identity.walk import Walk
-from scaffold.core.worker import Worker, unknown
 
 _identities: dict[int, "_Identity"] = {}
 # Set while a pin reads fingerprints. So it also finds the workers inside a pool or a wrapper.

@@ -3,8 +3,8 @@
 import functools
 from types import FunctionType
 
+from scaffold.core.contracts.worker import Worker
 from scaffold.core.identity.code import library_of, mentions
-from scaffold.core.worker import Worker
 
 _IDENTIFYING = ("fingerprint", "defaults")
 

@@ -6,17 +6,17 @@ from collections import defaultdict
 from dataclasses import asdict, dataclass, field
 from typing import Any, TypeGuard, cast
 
+from scaffold.core.base.plain import NotJson, plain
+from scaffold.core.contracts.request import Path, Settings
+from scaffold.core.contracts.tasks import CallTask, GenerationTask, Task, tag_name
+from scaffold.core.contracts.tokens import Token
+from scaffold.core.contracts.worker import HOW_TO_NAME, Worker, as_name, culprit_in
 from scaffold.core.journal import codec
 from scaffold.core.journal.file import Journal
 from scaffold.core.journal.records import End, Record, Reference, Start, TaskEnd
 from scaffold.core.journal.turns import UNRECORDED, Turns
-from scaffold.core.plain import NotJson, plain
-from scaffold.core.request import Settings
-from scaffold.core.snapshot import outline, snapshot
-from scaffold.core.tasks import CallTask, GenerationTask, Task, tag_name
-from scaffold.core.tokens import Token
-from scaffold.core.trace import Path, Trace
-from scaffold.core.worker import HOW_TO_NAME, Worker, as_name, culprit_in
+from scaffold.core.trace.snapshot import outline, snapshot
+from scaffold.core.trace.tree import Trace
 
 
 @dataclass(slots=True)

@@ -8,13 +8,13 @@ from typing import Any
 
 from pydantic import PydanticUserError, TypeAdapter
 
-from scaffold.core.plain import NotJson, plain
-from scaffold.core.results import Generation, Reward, Score
-from scaffold.core.tasks import GenerationTask, Task, tag_name
-from scaffold.core.tokens import Token
-from scaffold.core.tools import json_schema_of, tool_schema
-from scaffold.core.trace import Path
-from scaffold.core.watchers import own_copy
+from scaffold.core.base.plain import NotJson, plain
+from scaffold.core.contracts.request import Path
+from scaffold.core.contracts.results import Generation, Reward, Score
+from scaffold.core.contracts.tasks import GenerationTask, Task, tag_name
+from scaffold.core.contracts.tokens import Token
+from scaffold.core.contracts.tools import json_schema_of, tool_schema
+from scaffold.core.identity.watchers import own_copy
 
 
 def digest(data: object) -> str:

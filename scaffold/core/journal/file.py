@@ -14,10 +14,10 @@ from collections.abc import Iterator
 from io import FileIO
 from pathlib import Path
 
-from scaffold.core.errors import ConfigError, JournalError
+from scaffold.core.base.errors import ConfigError, JournalError
+from scaffold.core.base.loop import logger
+from scaffold.core.base.scratch import scratch_table
 from scaffold.core.journal.records import FORMAT, VERSION, Record, from_line, to_line
-from scaffold.core.loop import logger
-from scaffold.core.scratch import scratch_table
 
 _HEADER = to_line({"format": FORMAT, "version": VERSION})
 # Opening reads no more of a line than this, which is many times faster than parsing it.

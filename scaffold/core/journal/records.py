@@ -12,8 +12,8 @@ from typing import Annotated, Any, Literal, NotRequired
 from pydantic import Field, TypeAdapter
 from typing_extensions import TypedDict
 
-from scaffold.core.plain import plain
-from scaffold.core.snapshot import Node
+from scaffold.core.base.plain import plain
+from scaffold.core.trace.snapshot import Node
 
 FORMAT = "scaffold-journal"
 VERSION = 1

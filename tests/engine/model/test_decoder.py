@@ -14,7 +14,7 @@ from scaffold.workers.engine.model.plan import make_plan
 from scaffold.workers.engine.model.weights import load_weights
 from scaffold.workers.engine.scheduling.batcher import Batch, Span
 from scaffold.workers.engine.scheduling.prefix_tree import PAGE
-from scaffold.workers.pretrained import Loaded
+from scaffold.workers.shared.pretrained import Loaded
 from tests.engine.decoders import VARIANTS, longrope, tiny_decoder
 from tests.engine.support import random_ids
 from tests.models import byte_tokenizer, tiny_model

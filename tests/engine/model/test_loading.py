@@ -13,8 +13,9 @@ from transformers import (
 )
 
 from scaffold import ConfigError
-from scaffold.workers import LocalWorker, devices
-from scaffold.workers.pretrained import load
+from scaffold.workers import LocalWorker
+from scaffold.workers.shared import devices
+from scaffold.workers.shared.pretrained import load
 from tests.engine.model.test_architectures import warnings
 from tests.engine.support import generate, greedy, random_ids, reference
 from tests.models import byte_tokenizer, tiny_model
@@ -88,7 +89,7 @@ def test_an_adapters_folder(tiny_folder, tmp_path, monkeypatch):
     assert assert_runs(tmp_path, model) > 2
     byte_tokenizer("{{ messages[0].content }}").save_pretrained(tmp_path)
     assert assert_runs(tmp_path, model) == 2  # Its own tokenizer comes first.
-    monkeypatch.setattr("scaffold.workers.checkpoints.is_peft_available", lambda: False)
+    monkeypatch.setattr("scaffold.workers.shared.checkpoints.is_peft_available", lambda: False)
     with pytest.raises(ConfigError, match="pip install peft"):
         load_on_cpu(tmp_path)
 

@@ -5,8 +5,8 @@ import random
 import pytest
 
 from scaffold import GenerationTask
-from scaffold.core.progress import Progress
-from scaffold.core.text import TextScanner
+from scaffold.core.contracts.progress import Progress
+from scaffold.core.contracts.text import TextScanner
 from scaffold.workers.engine.messages import Submit
 from scaffold.workers.engine.requests.jobs import GenerationJob
 from scaffold.workers.engine.requests.spelling import Speller

@@ -14,7 +14,7 @@ from pathlib import Path
 
 import torch
 
-from scaffold.core.loop import logger
+from scaffold.core.base.loop import logger
 
 _FOLDER = Path(__file__).parent
 _SOURCES = ("linear.c", "attention.c")

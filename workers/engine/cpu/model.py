@@ -7,7 +7,6 @@ from typing import Any
 import torch
 from transformers.pytorch_utils import Conv1D
 
-from scaffold.workers.devices import free_bytes
 from scaffold.workers.engine.cpu.attention import CpuKernel
 from scaffold.workers.engine.cpu.layer import LAYERS, FusedLayer
 from scaffold.workers.engine.cpu.library import library
@@ -15,6 +14,7 @@ from scaffold.workers.engine.cpu.linear import OneDnnLinear, Pack, PackedLinear,
 from scaffold.workers.engine.model.attention import PlainKernel
 from scaffold.workers.engine.model.paged import PagedModel
 from scaffold.workers.engine.model.twin import make_twin
+from scaffold.workers.shared.devices import free_bytes
 
 
 def cpu_model(model: Any) -> PagedModel | None:

@@ -15,8 +15,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from scaffold.core.errors import describe
-from scaffold.core.loop import logger
+from scaffold.core.base.errors import describe
+from scaffold.core.base.loop import logger
 from scaffold.workers.engine.gpu.attention import TableKernel, TritonKernel, pack, sections
 from scaffold.workers.engine.gpu.capture import Capture, Work, capturing
 from scaffold.workers.engine.gpu.kernels import SECTIONS

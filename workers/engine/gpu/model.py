@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from scaffold.core.loop import logger
+from scaffold.core.base.loop import logger
 from scaffold.workers.engine.gpu.attention import TritonKernel
 from scaffold.workers.engine.gpu.capture import HostReads
 from scaffold.workers.engine.gpu.experts import use_grouped_experts

@@ -4,11 +4,11 @@ from collections import Counter
 
 import torch
 
-from scaffold.core.errors import ConfigError
-from scaffold.workers.devices import free_bytes
+from scaffold.core.base.errors import ConfigError
 from scaffold.workers.engine.model.paged import Layer
 from scaffold.workers.engine.options import Options
 from scaffold.workers.engine.scheduling.prefix_tree import PAGE
+from scaffold.workers.shared.devices import free_bytes
 
 _GPU_FRACTION = 0.7  # The rest is for activations.
 # A CPU shares its memory with everything else that the user runs, and a cache fills up in time.

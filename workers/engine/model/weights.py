@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from scaffold.core.errors import ConfigError
+from scaffold.core.base.errors import ConfigError
 
 
 def check_weights(model: Any, state_dict: Mapping[str, Any]) -> None:

@@ -6,11 +6,11 @@ from collections import deque
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
-from scaffold.core.errors import ConfigError
-from scaffold.core.progress import Progress
-from scaffold.core.tasks import GenerationTask, ScoreTask, with_defaults
-from scaffold.core.text import TextScanner
-from scaffold.core.tools import json_schema_of
+from scaffold.core.base.errors import ConfigError
+from scaffold.core.contracts.progress import Progress
+from scaffold.core.contracts.tasks import GenerationTask, ScoreTask, with_defaults
+from scaffold.core.contracts.text import TextScanner
+from scaffold.core.contracts.tools import json_schema_of
 from scaffold.workers.engine.messages import Submit
 from scaffold.workers.engine.model.lengths import Limits
 from scaffold.workers.engine.requests.jobs import GenerationJob, Job, ScoreJob
@@ -19,8 +19,8 @@ from scaffold.workers.engine.requests.spelling import Speller, Spelling
 from scaffold.workers.engine.sampling.sampler import Suppressed
 from scaffold.workers.engine.sampling.sources import Sampling, Source
 from scaffold.workers.engine.scheduling.sequence import Sequence
-from scaffold.workers.local_tools import involves_tools, prepare
-from scaffold.workers.pretrained import Loaded
+from scaffold.workers.shared.pretrained import Loaded
+from scaffold.workers.tool_calls.local_tools import involves_tools, prepare
 
 if TYPE_CHECKING:
     from scaffold.workers.engine.sampling.grammar import Grammars

@@ -9,11 +9,11 @@ from array import array
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
-from scaffold.core.errors import ConfigError
-from scaffold.core.progress import Progress
-from scaffold.core.results import FinishReason, Generation, Score, Usage
-from scaffold.core.text import TextScanner
-from scaffold.core.tokens import TokenArray
+from scaffold.core.base.errors import ConfigError
+from scaffold.core.contracts.progress import Progress
+from scaffold.core.contracts.results import FinishReason, Generation, Score, Usage
+from scaffold.core.contracts.text import TextScanner
+from scaffold.core.contracts.tokens import TokenArray
 from scaffold.workers.engine.messages import Event, Submit
 from scaffold.workers.engine.requests.spelling import Speller
 from scaffold.workers.engine.sampling.sampler import Drawn

@@ -3,10 +3,10 @@
 from dataclasses import dataclass
 from typing import Any
 
-from scaffold.core.errors import ConfigError, describe
-from scaffold.core.tasks import GenerationTask, Message
-from scaffold.core.text import THOUGHT_MARKS, after_template, open_thought
-from scaffold.workers.marks import Marks
+from scaffold.core.base.errors import ConfigError, describe
+from scaffold.core.contracts.tasks import GenerationTask, Message
+from scaffold.core.contracts.text import THOUGHT_MARKS, after_template, open_thought
+from scaffold.workers.shared.marks import Marks
 
 # How much of a prompt of ids is decoded to see whether it ends inside a thought.
 _THOUGHT_TOKENS = 32768

@@ -11,8 +11,8 @@ from llguidance.hf import from_tokenizer
 from llguidance.numpy import allocate_token_bitmask, fill_next_token_bitmask_par
 from numpy.typing import NDArray
 
-from scaffold.core.errors import ConfigError, describe
-from scaffold.core.text import THOUGHT_MARKS
+from scaffold.core.base.errors import ConfigError, describe
+from scaffold.core.contracts.text import THOUGHT_MARKS
 
 # With free white space, a weak model can emit it until the context is full.
 _LAYOUT: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}

@@ -6,9 +6,9 @@ from collections.abc import AsyncGenerator, Callable
 from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
-from scaffold.core.errors import WorkerError
-from scaffold.core.loop import get_loop
-from scaffold.core.progress import Progress, current_progress
+from scaffold.core.base.errors import WorkerError
+from scaffold.core.base.loop import get_loop
+from scaffold.core.contracts.progress import Progress, current_progress
 from scaffold.workers.engine.messages import (
     Cancel,
     Command,

@@ -6,8 +6,8 @@ import pickle
 import threading
 from queue import SimpleQueue
 
-from scaffold.core.child import Child
-from scaffold.core.errors import ConfigError, WorkerError, describe
+from scaffold.core.base.child import Child
+from scaffold.core.base.errors import ConfigError, WorkerError, describe
 from scaffold.workers.engine.messages import Command, Event, Ready, Report, Stop
 from scaffold.workers.engine.options import Options
 from scaffold.workers.engine.transport.client import Listener

@@ -7,8 +7,8 @@ import threading
 import traceback
 from queue import SimpleQueue
 
-from scaffold.core.channel import Channel
-from scaffold.core.errors import ConfigError
+from scaffold.core.base.channel import Channel
+from scaffold.core.base.errors import ConfigError
 from scaffold.workers.engine.engine import Engine, load_model
 from scaffold.workers.engine.messages import Command, Stop
 from scaffold.workers.engine.options import Options

@@ -17,10 +17,9 @@ from torch import Tensor
 from transformers import AutoConfig
 from transformers.distributed.configuration_utils import DistributedConfig
 
-from scaffold.core.channel import Channel
-from scaffold.core.child import Child
-from scaffold.core.errors import ConfigError, WorkerError, describe
-from scaffold.workers.devices import pick_device
+from scaffold.core.base.channel import Channel
+from scaffold.core.base.child import Child
+from scaffold.core.base.errors import ConfigError, WorkerError, describe
 from scaffold.workers.engine.build import Builder
 from scaffold.workers.engine.engine import Engine, load_model
 from scaffold.workers.engine.messages import Update
@@ -29,7 +28,8 @@ from scaffold.workers.engine.options import Options
 from scaffold.workers.engine.scheduling.batch import Batch
 from scaffold.workers.engine.scheduling.batcher import Batcher
 from scaffold.workers.engine.scheduling.sequence import Runner
-from scaffold.workers.pretrained import Loaded, from_pretrained, whereabouts
+from scaffold.workers.shared.devices import pick_device
+from scaffold.workers.shared.pretrained import Loaded, from_pretrained, whereabouts
 
 
 def lead(options: Options, parent: Channel) -> Engine:

@@ -5,8 +5,8 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from queue import SimpleQueue
 
-from scaffold.core.errors import WorkerError, describe
-from scaffold.core.loop import logger
+from scaffold.core.base.errors import WorkerError, describe
+from scaffold.core.base.loop import logger
 from scaffold.workers.engine.engine import Engine
 from scaffold.workers.engine.messages import Command, Ready, Stop
 from scaffold.workers.engine.transport.client import Listener

@@ -1,0 +1,1 @@
+"""What all methods share. Start at method.py and sample.py."""

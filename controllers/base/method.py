@@ -1,0 +1,165 @@
+"""What the built-in methods share: their base class, and how samples become an output."""
+
+import dataclasses
+import functools
+import json
+import reprlib
+from collections.abc import Callable, Mapping, Sequence
+from typing import Annotated, Any, Self
+
+from pydantic import BaseModel, ConfigDict, Field, TypeAdapter, ValidationError
+
+from scaffold import BudgetExceeded, ConfigError, Controller, Generation, ScaffoldingOutput, Steps
+from scaffold.controllers.answers.extract import extract_answer, is_cut
+from scaffold.controllers.base.cuts import Exchange, as_cut, watch
+from scaffold.core.contracts.controller import check_controller
+from scaffold.core.contracts.scales import UnknownScale
+
+Inner = Callable[..., Steps[Any]]
+Same = Callable[[Any, Any], bool]
+Outcome = ScaffoldingOutput | BaseException
+
+Count = Annotated[int, Field(ge=1)]
+Share = Annotated[float, Field(gt=0, le=1)]
+Text = Annotated[str, Field(min_length=1)]
+
+
+class Method(Controller):
+    """The base of frozen dataclasses, which every request can share. It checks their fields."""
+
+    def __post_init__(self) -> None:
+        if hasattr(self, "inner"):
+            check_controller("inner", self.inner)
+        for name, adapter in _adapters(type(self)).items():
+            try:
+                adapter.validate_python(value := getattr(self, name))
+            except ValidationError as error:
+                raise ConfigError(
+                    f"{type(self).__name__} cannot take {name}={reprlib.repr(value)}. "
+                    f"{error.errors()[0]['msg']}."
+                ) from None
+
+    def clone(self) -> Self:
+        return self
+
+
+@functools.cache
+def _adapters(method: Any) -> dict[str, TypeAdapter[Any]]:
+    config = ConfigDict(strict=True, allow_inf_nan=False, arbitrary_types_allowed=True)
+    return {
+        field.name: TypeAdapter(field.type, config=config)
+        for field in dataclasses.fields(method)
+        if not isinstance(field.type, str)  # A subclass's postponed annotation.
+    }
+
+
+def sampling_of(inner: object, kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    """The fields that a call of `inner` will sample with, as far as built-in methods show them."""
+    while hasattr(inner, "inner"):
+        inner = inner.inner
+    own = getattr(inner, "sampling", None) if isinstance(inner, Method) else None
+    return {**(own or {}), **{name: value for name, value in kwargs.items() if value is not None}}
+
+
+def output_of(steps: Steps[Any], schema: Any = None) -> Steps[ScaffoldingOutput]:
+    """Run a call of an `inner` controller, which may be a user's that returns a bare string."""
+    seen: list[Exchange] = []
+    value = yield from watch(steps, seen)
+    return as_output(value, schema, seen)
+
+
+def as_output(
+    value: object, schema: Any = None, seen: Sequence[Exchange] = ()
+) -> ScaffoldingOutput:
+    """What a controller returned, with its answer. Under a schema that is the object.
+
+    `seen` has the generations that the controller received, which show if its text was cut.
+    """
+    if isinstance(value, ScaffoldingOutput):
+        if "answer" in value.model_fields_set and value.generation is not None:
+            return value
+        text, generation = value.text, value.generation
+    elif isinstance(value, Generation):
+        text, generation = value.text, value
+    elif isinstance(value, str):
+        text, generation = value, None
+    else:
+        raise ConfigError(
+            "An inner controller must return a string, a Generation or a ScaffoldingOutput, "
+            f"not {reprlib.repr(value)}."
+        )
+
+    cut = None
+    if generation is not None and is_cut(generation):
+        cut = generation.model_copy(update={"text": text})
+    elif cut := as_cut(text, seen):
+        ending = {"finish_reason": cut.finish_reason, "budget_exceeded": cut.budget_exceeded}
+        generation = (generation or Generation(text=text)).model_copy(update=ending)
+    fields: dict[str, Any] = {"answer": _answer(cut or text, schema), "generation": generation}
+    if generation is not None:
+        fields["cut_short"] = int(generation.finish_reason == "length")
+        fields["budget_exceeded"] = generation.budget_exceeded
+    if isinstance(value, ScaffoldingOutput):
+        own = value.model_fields_set - {"generation"}
+        return value.model_copy(update={k: v for k, v in fields.items() if k not in own})
+    return ScaffoldingOutput(text=text, **fields)
+
+
+def _answer(source: str | Generation, schema: type[BaseModel] | dict[str, Any] | None) -> Any:
+    if schema is None:
+        return extract_answer(source)
+    text = source if isinstance(source, str) else source.text
+    if not isinstance(source, str) and text[-1:].isdigit():
+        return None  # Of all JSON, only a number can be cut and still parse.
+    try:
+        return schema.model_validate_json(text) if isinstance(schema, type) else json.loads(text)
+    except (ValueError, RecursionError):  # Cut short, most likely.
+        return None
+
+
+def is_whole(output: ScaffoldingOutput) -> bool:
+    """Whether the chosen sample came to its end. `cut_short` also counts those not chosen."""
+    if output.generation is None:
+        return bool(output.candidates) or not output.cut_short
+    return not is_cut(output.generation)
+
+
+def standing(output: ScaffoldingOutput) -> int:
+    """What comes before any score: a whole sample, and then a cut one that stated an answer."""
+    return 2 if is_whole(output) else int(output.answer is not None)
+
+
+def raise_unknown_scale(outcomes: Sequence[object]) -> None:
+    """To go on without the samples whose scores were unclear would favour the others."""
+    for outcome in outcomes:
+        if isinstance(outcome, UnknownScale):
+            raise outcome
+
+
+def is_starved(outcomes: Sequence[object]) -> bool:
+    """Whether the token budget ran out, so that asking for more is of no use."""
+    return any(isinstance(outcome, BudgetExceeded) for outcome in outcomes)
+
+
+def survivors(outcomes: Sequence[Outcome]) -> list[ScaffoldingOutput]:
+    """The samples that did not fail. If all failed, the first error is raised."""
+    raise_unknown_scale(outcomes)
+    outputs = [outcome for outcome in outcomes if isinstance(outcome, ScaffoldingOutput)]
+    if not outputs and isinstance(outcomes[0], BaseException):
+        raise outcomes[0]
+    return outputs
+
+
+def conclude(
+    winner: ScaffoldingOutput, outcomes: Sequence[Outcome], **fields: Any
+) -> ScaffoldingOutput:
+    """The winner as a method's output, with an account of all its samples."""
+    candidates = survivors(outcomes)
+    starved = sum(isinstance(outcome, BudgetExceeded) for outcome in outcomes)
+    account = {
+        "candidates": candidates,
+        "failed": len(outcomes) - len(candidates) - starved,
+        "cut_short": sum(candidate.cut_short > 0 for candidate in candidates),
+        "budget_exceeded": starved > 0 or any(each.budget_exceeded for each in candidates),
+    }
+    return winner.model_copy(update=account | fields)

@@ -1,0 +1,1 @@
+"""Ways to score a sample. Start at scorers.py."""

@@ -1,0 +1,209 @@
+"""What the searches share: extend partial answers by a step, and score them."""
+
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import KW_ONLY, dataclass, field
+from typing import Any, Literal, TypeVar
+
+from scaffold import ConfigError, Generation, ScaffoldingOutput, Steps, Token, run_parallel
+from scaffold.controllers.base.method import (
+    Count,
+    Inner,
+    Method,
+    Text,
+    as_output,
+    conclude,
+    is_starved,
+    is_whole,
+    raise_unknown_scale,
+)
+from scaffold.controllers.base.sample import Sample
+from scaffold.controllers.base.writer import BLANK, Writer, join
+from scaffold.controllers.scoring.scorers import (
+    Scorer,
+    best_of,
+    rate,
+    reward_task,
+    sampling_for,
+    with_score,
+)
+from scaffold.core.contracts.scales import Known, Rated, scales_of, value
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Search(Method):
+    """The options of every search over steps.
+
+    Args:
+        inner: Writes a step. It is called with `prefix`, `max_tokens` and `stop_when`.
+        scorer: As in `BestOfN`. It sees the answer so far, and its `steps`.
+        aggregate: How the rewards of an answer's steps make its score. A product is of their
+            values from 0 to 1.
+        separator: The text that ends a step.
+        max_steps: The last step runs to the end of the answer.
+    """
+
+    inner: Inner = field(default_factory=Sample)
+    _: KW_ONLY
+    scorer: Scorer = "reward"
+    aggregate: Literal["last", "min", "product"] = "last"
+    separator: Text = "\n\n"
+    max_steps: Count = 40
+
+
+@dataclass(frozen=True)
+class Node:
+    """An answer so far. It is `done` when it has ended or has no tokens left."""
+
+    output: ScaffoldingOutput
+    rated: Rated = field(default_factory=Rated)
+    depth: int = 0
+    done: bool = False
+
+    @property
+    def draft(self) -> Generation:
+        return self.output.generation or BLANK
+
+    @property
+    def is_dead_end(self) -> bool:
+        """Whether it ran into a token limit, and so can never become a whole answer."""
+        return self.done and not is_whole(self.output)
+
+
+ROOT = Node(as_output(BLANK))
+
+
+class Tree:
+    """One request's search. A step that fails is left out, and counted at the end."""
+
+    def __init__(self, search: Search, prompt: Any, kwargs: dict[str, Any]) -> None:
+        self.errors: list[BaseException] = []
+        self.starved = False
+        self.writer = Writer(
+            search.inner, prompt, sampling_for(search.scorer, search.inner, kwargs)
+        )
+        self._search = search
+        self._prompt = prompt
+        self._kwargs = kwargs
+        if "stop_when" in self.writer.sampling:
+            raise ConfigError("A search ends its steps with stop_when. Use `stop` to end answers.")
+
+    def extend(self, nodes: Iterable[Node], *, to_end: bool = False) -> Steps[list[Node]]:
+        """One scored child for each of the nodes."""
+        return self.gather(self._step(node, to_end) for node in nodes)
+
+    def climb(self, node: Node, width: int) -> Steps[list[Node]]:
+        """Take the best of `width` steps until that one is done. Returns the last candidates.
+
+        If none of those is a whole answer, the ones that ended on the way are returned too.
+        """
+        level = [node]
+        passed: list[Node] = []
+        while not node.done and (children := (yield from self.extend([node] * width))):
+            passed += [each for each in level if each.done]
+            node = self.best(children, 1)[0]
+            level = [child for child in children if child.done or child is node]
+        has_whole = any(each.done and not each.is_dead_end for each in level)
+        return level if has_whole else passed + level
+
+    def scores(self, nodes: Sequence[Node]) -> list[float]:
+        """Each node's score, from those of its steps. One that was left unjudged comes last."""
+        if self._search.aggregate != "product":
+            return [self._pick(node) for node in nodes]
+        return [score for score, _ in self.scaled(nodes)]
+
+    def scaled(self, nodes: Sequence[Node]) -> list[tuple[float, Known]]:
+        """Each node's score with its scale, for a search that does more than rank them."""
+        name, is_product = type(self._search).__name__, self._search.aggregate == "product"
+        fix = "For bare logits, pass logits=True." if hasattr(self._search, "logits") else ""
+        scales = scales_of((node.rated for node in nodes), name, fix)
+        return [
+            (math.prod(value(score, scale) for score in node.rated.scores), "probability")
+            if is_product and node.rated.scores
+            else (self._pick(node), scale)
+            for node, scale in zip(nodes, scales, strict=True)
+        ]
+
+    def best(self, nodes: Iterable[Node], count: int) -> list[Node]:
+        """The top nodes with distinct texts, and dead ends last. A tie goes to the earlier one."""
+        nodes = list(nodes)
+        ranked = zip(nodes, self.scores(nodes), strict=True)
+        distinct: dict[str, Node] = {}
+        for node, _ in sorted(ranked, key=lambda pair: (pair[0].is_dead_end, -pair[1])):
+            distinct.setdefault(node.draft.raw_text, node)
+        return list(distinct.values())[:count]
+
+    def gather(self, branches: Iterable[Steps[T]]) -> Steps[list[T]]:
+        """The results of the branches that succeed."""
+        outcomes = yield from run_parallel(branches, return_exceptions=True)
+        raise_unknown_scale(outcomes)
+        self.errors += [each for each in outcomes if isinstance(each, BaseException)]
+        self.starved |= is_starved(outcomes)
+        return [each for each in outcomes if not isinstance(each, BaseException)]
+
+    def child(self, parent: Node, piece: Generation, *, done: bool) -> Steps[Node]:
+        """The parent with one more step, scored."""
+        search, draft = self._search, join(parent.draft, piece)
+        if not done and self.writer.room(draft) == 0:
+            draft, done = draft.model_copy(update={"finish_reason": "length"}), True
+        elif not done and draft.finish_reason == "stop":  # The answer goes on after this step.
+            draft = draft.model_copy(update={"finish_reason": "stop_when"})
+        steps = [step.strip() for step in draft.raw_text.split(search.separator) if step.strip()]
+        response = draft.raw_text.rstrip() if done else draft.raw_text
+        task = reward_task(self._prompt, response, self._kwargs, steps=steps)
+        output = as_output(draft)
+        # An answer may end with no further step. Then the last step is scored again.
+        earlier = parent.rated.scores if piece.raw_text.strip() else parent.rated.scores[:-1]
+        rated = yield from rate(search.scorer, task, output, earlier=earlier)
+        if rated.scale is None and getattr(search, "logits", False):
+            rated = Rated(rated.scores, "logit")
+        self.starved |= not rated.scores or draft.budget_exceeded
+        return Node(output, rated, parent.depth + 1, done)
+
+    def conclude(self, nodes: Iterable[Node]) -> ScaffoldingOutput:
+        """The best whole answer among the nodes, or else the best part of one."""
+        nodes = [node for node in nodes if node is not ROOT]
+        if not nodes:
+            raise self.errors[0]
+        outputs = []
+        for node, score in zip(nodes, self.scores(nodes), strict=True):
+            output = with_score(node.output, score if node.rated.scores else None)
+            outputs.append(output if node.done else output.model_copy(update={"cut_short": 1}))
+        winner = best_of(outputs)
+        starved = {"budget_exceeded": True} if self.starved else {}
+        return conclude(winner, [*outputs, *self.errors], **starved)
+
+    def _pick(self, node: Node) -> float:
+        scores = node.rated.scores or (-math.inf,)
+        return min(scores) if self._search.aggregate == "min" else scores[-1]
+
+    def _step(self, node: Node, to_end: bool) -> Steps[Node]:
+        if to_end or node.depth + 1 >= self._search.max_steps:
+            piece = yield from self.writer.piece(node.draft)
+            return (yield from self.child(node, piece, done=True))
+        # Not `stop`, after which there is no telling the separator from the end of the answer.
+        separator = self._search.separator
+        piece = yield from self.writer.piece(node.draft, stop_when=StepEnd(separator))
+        if end := _step_end(piece.raw_text, separator):
+            piece = piece.model_copy(update={"raw_text": piece.raw_text[:end]})
+        return (yield from self.child(node, piece, done=not end))
+
+
+@dataclass
+class StepEnd:
+    """A `stop_when` watcher for the end of one step."""
+
+    separator: str
+    text: str = ""
+
+    def __call__(self, token: Token) -> bool:
+        self.text += token.text
+        return _step_end(self.text, self.separator) > 0
+
+
+def _step_end(text: str, separator: str) -> int:
+    """The index after the first separator that follows some text, or 0."""
+    found = text.find(separator, len(text) - len(text.lstrip()) + 1)
+    return found + len(separator) if found >= 0 else 0

@@ -1,0 +1,1 @@
+"""Methods that follow one line of work. Each file stands alone."""

@@ -1,0 +1,90 @@
+"""Budget forcing (s1, Muennighoff et al. 2025): make a model think for longer, or for less."""
+
+import math
+from dataclasses import KW_ONLY, dataclass, field
+from typing import Annotated, Any
+
+from pydantic import Field
+
+from scaffold import BudgetExceeded, ConfigError, Generation, ScaffoldingOutput, Steps
+from scaffold.controllers.answers import extract_answer
+from scaffold.controllers.base.method import Count, Inner, Method, Text, as_output
+from scaffold.controllers.base.sample import Sample
+from scaffold.controllers.base.writer import BLANK, Writer, join
+
+
+@dataclass(frozen=True)
+class BudgetForcing(Method):
+    """Holds a model's thinking between `min_thinking_tokens` and `max_thinking_tokens`.
+
+    `max_tokens` caps the thought and the answer together. If `max_thinking_tokens` would leave the
+    answer none of it, the answer gets a quarter.
+
+    Args:
+        wait: Replaces the end of a thought that is below the floor, at most `max_waits` times.
+        end: The mark that closes the model's thought. For a model that has no thoughts, its
+            answer counts as one.
+        cue: Opens the answer after a thought that reached the cap.
+    """
+
+    inner: Inner = field(default_factory=Sample)
+    _: KW_ONLY
+    min_thinking_tokens: Annotated[int, Field(ge=0)] = 0
+    max_thinking_tokens: Count = 32_000
+    max_waits: Count | None = None
+    wait: Text = "Wait"
+    end: Text = "</think>"
+    cue: str = "Final Answer:"
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        floor, cap = self.min_thinking_tokens, self.max_thinking_tokens
+        if floor > cap:
+            raise ConfigError(
+                f"min_thinking_tokens ({floor}) is above max_thinking_tokens ({cap})."
+            )
+
+    def generate(self, prompt: Any, **kwargs: Any) -> Steps[ScaffoldingOutput]:
+        writer = Writer(self.inner, prompt, kwargs)
+        cap = self.max_thinking_tokens
+        if writer.limit is not None and cap >= writer.limit:
+            cap = writer.limit * 3 // 4 or 1
+        floor = min(self.min_thinking_tokens, cap)
+        stops = writer.sampling.get("stop", [])
+        stops = [self.end, *([stops] if isinstance(stops, str) else stops)]
+
+        draft = join(BLANK, (yield from writer.piece(BLANK, max_tokens=cap, stop=stops)))
+        waits = 0
+        try:
+            # Counting the waits too ends the loop for a worker that reports no usage.
+            while (
+                draft.finish_reason == "stop"
+                and (spent := draft.usage.completion_tokens + waits) < floor
+                and waits < (self.max_waits or math.inf)
+            ):
+                nudged = join(draft, " " * (not draft.raw_text[-1:].isspace()) + self.wait)
+                piece = yield from writer.piece(nudged, max_tokens=cap - spent, stop=stops)
+                draft, waits = join(nudged, piece), waits + 1
+            if (closing := self._closing(draft)) and writer.room(draft) != 0:
+                closed = join(draft, closing)
+                draft = join(closed, (yield from writer.piece(closed)))
+        except BudgetExceeded:
+            return _starved(draft)
+        return as_output(draft)
+
+    def _closing(self, draft: Generation) -> str:
+        """What leads from the thought to the answer. Nothing, if the draft is the answer."""
+        cue = self.cue if draft.finish_reason == "length" else ""
+        if draft.reasoning is not None and not draft.text:
+            return "\n" * (not draft.raw_text.endswith("\n")) + f"{self.end}\n\n{cue}"
+        return f"\n\n{cue}" if draft.finish_reason == "length" else ""
+
+
+def _starved(draft: Generation) -> ScaffoldingOutput:
+    """The draft when the token budget has run out. A lone thought counts if it states an answer."""
+    fields: dict[str, Any] = {"cut_short": 1, "budget_exceeded": True}
+    if not draft.text:
+        thought = (draft.reasoning or "") + "\n" * (draft.finish_reason == "stop")
+        draft = draft.model_copy(update={"finish_reason": "length"})
+        fields["answer"] = extract_answer(draft.model_copy(update={"text": thought}))
+    return as_output(draft).model_copy(update=fields)

@@ -1,0 +1,1 @@
+"""Many answers, one winner. Start at majority_vote.py."""

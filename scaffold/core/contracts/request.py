@@ -1,0 +1,88 @@
+"""A prompt with its own arguments, and the name under which a request draws its seeds."""
+
+import hashlib
+import json
+import reprlib
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+from pydantic_core import to_jsonable_python
+
+from scaffold.core.base.errors import ConfigError, check_count, check_seconds
+from scaffold.core.base.scratch import Occurrences
+from scaffold.core.contracts.tasks import is_chat_or_ids
+
+Path = tuple[int, ...]
+"""(step, index) pairs from the request's controller down: which yield, and which item of it."""
+
+
+@dataclass(frozen=True, slots=True, init=False)
+class Request:
+    """One prompt with keyword arguments that override those of the call: `Request(q, data=x)`."""
+
+    prompt: Any
+    kwargs: Mapping[str, Any]
+
+    def __init__(self, prompt: Any, /, **kwargs: Any) -> None:
+        object.__setattr__(self, "prompt", prompt)
+        object.__setattr__(self, "kwargs", kwargs)
+
+
+@dataclass(frozen=True, slots=True)
+class Settings:
+    """The arguments that belong to the scheduler, not to the controller."""
+
+    seed: int | None = None
+    timeout: float | None = None
+    token_budget: int | None = None
+
+    def __post_init__(self) -> None:
+        if self.seed is not None and not isinstance(self.seed, int):
+            raise ConfigError(f"seed must be a whole number or None, not {self.seed!r}.")
+        check_seconds("timeout", self.timeout)
+        check_count("token_budget", self.token_budget, optional=True)
+
+    def override(self, **values: Any) -> "Settings":
+        given = {name: value for name, value in values.items() if value is not None}
+        return replace(self, **given) if given else self
+
+
+def is_one_prompt(prompts: object) -> bool:
+    if isinstance(prompts, str | Mapping | Request):
+        return True
+    if isinstance(prompts, bytes) or not isinstance(prompts, Iterable):
+        raise ConfigError(
+            f"{reprlib.repr(prompts)} is neither a prompt nor an iterable of prompts. "
+            "To hand the controller any other object, wrap it: Request(value)."
+        )
+    return isinstance(prompts, list) and is_chat_or_ids(prompts)
+
+
+def request_key(prompt: Any, seen: Occurrences) -> str:
+    """Name a request by its prompt and by how often that prompt came before."""
+    try:
+        text = json.dumps(prompt, sort_keys=True, default=_plain)
+    except (TypeError, ValueError):  # Keys that JSON cannot hold or sort, or a cycle.
+        text = ascii(prompt)
+    digest = hashlib.blake2b(text.encode(), digest_size=16).digest()
+    return f"{digest.hex()}-{seen.add(digest)}"
+
+
+def _plain(value: Any) -> Any:
+    """Stand in for what JSON cannot hold, without addresses or hash order, which vary by run."""
+    if isinstance(value, set | frozenset):
+        return sorted(map(repr, value))
+    if isinstance(value, Mapping):
+        return dict(value)
+    if " at 0x" in repr(value) and not callable(value):
+        return [type(value).__qualname__, getattr(value, "__dict__", None)]
+    return to_jsonable_python(
+        value, fallback=lambda item: getattr(item, "__qualname__", None) or repr(item)
+    )
+
+
+def task_seed(seed: int, key: str, path: Path) -> int:
+    """31 bits, which every server accepts."""
+    digest = hashlib.blake2b(f"{seed}/{key}/{path}".encode(), digest_size=4).digest()
+    return int.from_bytes(digest) >> 1

@@ -1,0 +1,140 @@
+"""What workers and the built-in controllers return."""
+
+from collections.abc import Iterable
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, FiniteFloat, model_validator
+
+from scaffold.core.contracts.tokens import Tokens
+
+FinishReason = Literal["stop", "length", "stop_when", "tool_calls"]
+
+
+def _check_range(ends: tuple[float, float]) -> tuple[float, float]:
+    if ends[0] >= ends[1]:
+        raise ValueError("a scale is (lowest, highest), such as (0, 10)")
+    return ends
+
+
+Scale = (
+    Literal["probability", "logit"]
+    | Annotated[tuple[FiniteFloat, FiniteFloat], AfterValidator(_check_range)]
+)
+
+
+def is_outside(score: float, scale: Scale | None) -> bool:
+    if scale is None or scale == "logit":
+        return False
+    low, high = (0, 1) if scale == "probability" else scale
+    return score < low or score > high
+
+
+class Frozen(BaseModel):
+    """A value that cannot change and rejects unknown fields."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+
+class Usage(Frozen):
+    """Token and call counts. `cached_tokens` is the part of `prompt_tokens` not computed again."""
+
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
+    completion_tokens: int = 0
+    calls: int = 0
+
+    def __add__(self, other: "Usage") -> "Usage":
+        return total_usage((self, other))
+
+
+def total_usage(parts: Iterable[Usage]) -> Usage:
+    prompt = cached = completion = calls = 0
+    for part in parts:
+        prompt += part.prompt_tokens
+        cached += part.cached_tokens
+        completion += part.completion_tokens
+        calls += part.calls
+    return Usage(
+        prompt_tokens=prompt, cached_tokens=cached, completion_tokens=completion, calls=calls
+    )
+
+
+NO_USAGE = Usage()
+
+
+class ToolCall(Frozen):
+    """A model's request to call a tool."""
+
+    name: str
+    arguments: dict[str, Any] = Field(default_factory=dict)
+    id: str | None = None
+
+
+class Generation(Frozen):
+    """The result of a `GenerationTask`.
+
+    `text` is the new answer without thoughts; `prefix + raw_text` continues it exactly.
+    `budget_exceeded` says that the request's token budget, not `max_tokens`, cut it short.
+    """
+
+    text: str
+    reasoning: str | None = None
+    raw_text: str = Field(default_factory=lambda fields: fields.get("text", ""))
+    token_ids: list[int] | None = Field(default=None, repr=False)
+    prompt_token_ids: list[int] | None = Field(default=None, repr=False)
+    logprobs: Tokens | None = Field(default=None, repr=False)
+    tool_calls: list[ToolCall] = Field(default_factory=list)
+    finish_reason: FinishReason = "stop"
+    budget_exceeded: bool = False
+    usage: Usage = NO_USAGE
+    time_to_first_token: float | None = None
+
+
+class Reward(Frozen):
+    """The result of a `RewardTask`. Higher is better.
+
+    `scale` says what the scores are: "probability", "logit", or ratings from (lowest, highest).
+    """
+
+    score: float
+    step_scores: list[float] | None = None
+    usage: Usage = NO_USAGE
+    scale: Scale | None = None
+
+    @model_validator(mode="after")
+    def _check_scores(self) -> Self:
+        for score in (self.score, *(self.step_scores or ())):
+            if is_outside(score, self.scale):
+                raise ValueError(f"the score {score:g} is outside its scale, {self.scale}")
+        return self
+
+
+def as_reward(number: Any) -> Reward:
+    """A bare number states no scale, but a bool is a probability."""
+    return Reward(score=float(number), scale="probability" if isinstance(number, bool) else None)
+
+
+class Score(Frozen):
+    """The result of a `ScoreTask`: the continuation's tokens, and the sum of their `logprob`s."""
+
+    logprobs: Tokens = Field(repr=False)
+    total: float
+    usage: Usage = NO_USAGE
+
+
+class ScaffoldingOutput(Frozen):
+    """What a built-in controller returns: the chosen sample, and those it was chosen from.
+
+    `failed` counts the samples that raised, and `cut_short` the counted ones that ran into a
+    token limit. `budget_exceeded` says that the token budget shortened or prevented a sample.
+    """
+
+    text: str
+    answer: Any = None
+    score: float | None = None
+    confidence: float | None = None
+    candidates: list["ScaffoldingOutput"] = Field(default_factory=list, repr=False)
+    generation: Generation | None = Field(default=None, repr=False)
+    failed: int = 0
+    cut_short: int = 0
+    budget_exceeded: bool = False

@@ -1,0 +1,72 @@
+"""Reads a worker's token stream, for the user who is watching and for `stop_when`."""
+
+from collections.abc import Callable
+from contextlib import aclosing
+from dataclasses import replace
+from time import monotonic
+from typing import Any
+
+from scaffold.core.base.errors import WorkerError
+from scaffold.core.contracts.progress import Progress
+from scaffold.core.contracts.results import Generation
+from scaffold.core.contracts.tasks import GenerationTask
+from scaffold.core.contracts.tokens import Token
+from scaffold.core.contracts.worker import Worker
+from scaffold.core.identity.watchers import own_copy
+
+
+async def stream(
+    worker: Worker,
+    task: GenerationTask,
+    progress: Progress,
+    show: Callable[[str], None] | None,
+    tokens: list[Token],
+) -> Any:
+    """Run the task token by token, adding each to `tokens`, and return its result."""
+    watcher = own_copy(task.stop_when)
+    started = monotonic()
+
+    def is_last(token: Token) -> bool:
+        tokens.append(token)
+        if progress.time_to_first_token is None:
+            progress.time_to_first_token = monotonic() - started
+        if show is not None and token.text:
+            show(token.text)
+        return watcher is not None and bool(watcher(token))
+
+    item = None
+    async with aclosing(worker.stream_task(task.model_copy(update={"stop_when": None}))) as items:
+        async for item in items:
+            if not isinstance(item, Token):
+                break
+            progress.completion_tokens = max(progress.completion_tokens, len(tokens) + 1)
+            if is_last(item):
+                break
+        else:
+            raise WorkerError(
+                f"{type(worker).__name__}.stream_task ended without a result. "
+                "Yield the Generation after the last Token."
+            )
+
+    if isinstance(item, Token):
+        # The worker may have run ahead. Those tokens are dropped uncounted, so that the result
+        # does not depend on timing.
+        return progress.generation(tokens, "stop_when", logprobs=task.logprobs is not None)
+    if tokens or not isinstance(item, Generation):
+        return item
+
+    # The worker does not stream, so the whole result has come at once.
+    if item.logprobs:
+        if not any(is_last(token) for token in item.logprobs):
+            return item
+        whole = replace(
+            progress,
+            prompt_token_ids=item.prompt_token_ids,
+            prompt_tokens=item.usage.prompt_tokens,
+            cached_tokens=item.usage.cached_tokens,
+        )
+        return whole.generation(tokens, "stop_when", logprobs=task.logprobs is not None)
+    # Without tokens the text counts as one, as a server's chunk of several tokens does.
+    if item.raw_text and is_last(Token(text=item.raw_text)):
+        return item.model_copy(update={"finish_reason": "stop_when"})
+    return item

@@ -1,0 +1,1 @@
+"""What a request did: as a tree (tree.py), as JSON data (snapshot.py) and as HTML."""

@@ -1,0 +1,125 @@
+"""A trace as JSON data, which is what the journal stores and what the HTML is made from."""
+
+from collections.abc import Mapping
+from typing import Any, NotRequired
+
+from pydantic import BaseModel
+from typing_extensions import TypedDict  # Pydantic reads no other before Python 3.12.
+
+from scaffold.core.base.errors import describe
+from scaffold.core.base.plain import plain
+from scaffold.core.contracts.results import Generation, ScaffoldingOutput, Score
+from scaffold.core.contracts.tasks import CallTask, Task, tag_name
+from scaffold.core.trace.tree import Status, Trace
+
+# These can hold a gold answer or a key, so they are never written out.
+_PRIVATE = frozenset({"data", "extra_body"})
+_PER_TOKEN = {"token_ids", "prompt_token_ids", "logprobs"}
+_DEFAULTS = {
+    "tool_calls": [], "finish_reason": "stop", "budget_exceeded": False, "failed": 0, "cut_short": 0
+}  # fmt: skip
+_BRIEF = 200
+
+
+class Node(TypedDict):
+    """One generator or task. Times are seconds since its request was admitted."""
+
+    path: list[int]
+    name: str
+    status: Status
+    started: float
+    ended: float | None
+    task: NotRequired[dict[str, Any]]
+    worker: NotRequired[str]
+    usage: NotRequired[dict[str, int]]
+    result: NotRequired[Any]
+    error: NotRequired[str]
+    replayed: NotRequired[bool]
+
+
+def outline(trace: Trace, origin: float) -> Node:
+    """Where a node stands, and when it ran."""
+    node = Node(
+        path=list(trace.path),
+        name=trace.name,
+        status=trace.status,
+        started=round(trace.started - origin, 4),
+        ended=None if trace.ended is None else round(trace.ended - origin, 4),
+    )
+    if trace.replayed:
+        node["replayed"] = True
+    return node
+
+
+def snapshot(trace: Trace, origin: float, prompt: Any = None) -> Node:
+    """The outline with the node's content. A task's prompt is left out if it is `prompt`."""
+    node = outline(trace, origin)
+    if trace.task is not None:
+        node["task"] = _fields(trace.task, prompt)
+    if trace.worker_tag is not None:
+        node["worker"] = tag_name(trace.worker_tag)
+    if trace.usage.calls:
+        node["usage"] = trace.usage.model_dump(exclude_defaults=True)
+    if trace.error is not None:
+        node["error"] = describe(trace.error)
+    elif trace.result is not None:
+        # A branch mostly passes on what its tasks hold already.
+        is_branch = bool(trace.path) and trace.task is None
+        shown = plain(_summary(trace.result), lenient=True)
+        node["result"] = _shorten(shown) if is_branch or isinstance(trace.task, CallTask) else shown
+    return node
+
+
+def _fields(task: Task[Any], prompt: Any) -> dict[str, Any]:
+    if isinstance(task, CallTask):  # Its arguments are the user's own, as `data` is.
+        return {"fn": _name(task.fn)}
+    fields = {}
+    for name, value in task:
+        if value is None or name in _PRIVATE or name == "worker_tag":
+            continue
+        if name == "tools" and isinstance(value, list | tuple):
+            value = [_name(tool) if callable(tool) else tool for tool in value]
+        fields[name] = _name(value) if callable(value) else plain(value, lenient=True)
+    if "prompt" in fields and fields["prompt"] == plain(prompt, lenient=True):
+        del fields["prompt"]
+    return fields
+
+
+def _name(function: object) -> str:
+    return getattr(function, "__qualname__", type(function).__qualname__)
+
+
+def _summary(value: Any) -> Any:
+    """Our own results without their bulk."""
+    if isinstance(value, Generation | Score):
+        return _stated(value, _PER_TOKEN | {"raw_text", "usage"})
+    if isinstance(value, ScaffoldingOutput):
+        summary = _stated(value, {"generation", "candidates"})
+        if value.candidates:
+            summary["candidates"] = [
+                {"text": _shorten(each.text), "answer": each.answer, "score": each.score}
+                for each in value.candidates
+            ]
+        return summary
+    if isinstance(value, list | tuple) and any(isinstance(item, BaseModel) for item in value):
+        return [_summary(item) for item in value]
+    return value
+
+
+def _stated(model: BaseModel, but: set[str]) -> dict[str, Any]:
+    return {
+        name: value
+        for name, value in model
+        if name not in but and value is not None
+        if name not in _DEFAULTS or value != _DEFAULTS[name]
+    }
+
+
+def _shorten(data: Any) -> Any:
+    if isinstance(data, str) and len(data) > _BRIEF:
+        return data[:_BRIEF] + "…"
+    if isinstance(data, Mapping):
+        return {name: _shorten(item) for name, item in data.items()}
+    if isinstance(data, list):
+        return [_shorten(item) for item in data[:_BRIEF]]
+    return data

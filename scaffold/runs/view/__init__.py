@@ -1,0 +1,1 @@
+"""A journal as one HTML page. Start at page.py."""

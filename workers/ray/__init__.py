@@ -1,0 +1,1 @@
+"""Workers as Ray actors. worker.py is this side, and host.py is the actor's."""

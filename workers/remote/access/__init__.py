@@ -1,0 +1,1 @@
+"""Decides which secret an address may be sent. Start at keys.py."""

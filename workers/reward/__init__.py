@@ -1,0 +1,1 @@
+"""Reward models in this process. Start at worker.py."""

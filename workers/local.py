@@ -7,6 +7,7 @@ import time
 import weakref
 from collections.abc import AsyncGenerator, Callable, Mapping
 from contextlib import aclosing
+from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -19,6 +20,7 @@ from scaffold.core.contracts.worker import Worker
 from scaffold.workers.engine.messages import EngineStats, Submit, Update
 from scaffold.workers.engine.options import Options
 from scaffold.workers.engine.scheduling.admission import Batching
+from scaffold.workers.engine.transport import room
 from scaffold.workers.engine.transport.client import Client, Link, Listener
 
 if TYPE_CHECKING:
@@ -48,6 +50,7 @@ class LocalWorker(Worker):
 
     _stops_unstarted = True
     _watch: "WeightWatch | None" = None  # Set for a model that the caller passed in.
+    _make_link: Callable[[Listener], Link] | None
 
     def __init__(
         self,
@@ -79,21 +82,12 @@ class LocalWorker(Worker):
         sizes = (max_batch_size, kv_cache_tokens, memory_fraction)
         options = Options(model, loading, batching, *sizes, tensor_parallel)
         self._updates = self._updating = 0
-        self._make_link: Callable[[Listener], Link] | None
-        if tensor_parallel > 1 or (_suits_a_child(model, device) if process is None else process):
-            from scaffold.workers.engine.transport.process_link import ProcessLink
-
-            self._make_link = partial(ProcessLink, options)
-        else:  # Only this branch loads torch into the caller's process.
-            from scaffold.workers.engine.engine import Engine, load_model
-            from scaffold.workers.engine.transport.thread_link import ThreadLink
-            from scaffold.workers.shared.weight_watch import WeightWatch
-
-            loaded = load_model(options)
-            if loaded.model is model:
-                self._watch = WeightWatch(loaded)
-            self._make_link = partial(ThreadLink, partial(Engine, loaded, options, self._watch))
-        self._connect(self._make_link)
+        in_child = tensor_parallel > 1 or (
+            _suits_a_child(model, device) if process is None else process
+        )
+        cards = room.cards_wanted(model, device, model_kwargs, tensor_parallel)
+        with room.making_room(cards, undo=self._let_go) as neighbours:
+            self._load(replace(options, neighbours=neighbours), in_child)
 
     @property
     def fingerprint(self) -> str:
@@ -145,10 +139,32 @@ class LocalWorker(Worker):
                 raise ValueError("The cache cut this answer.")
         return result
 
+    def _load(self, options: Options, in_child: bool) -> None:
+        if in_child:
+            from scaffold.workers.engine.transport.process_link import ProcessLink
+
+            self._make_link = partial(ProcessLink, options)
+        else:  # Only this branch loads torch into the caller's process.
+            from scaffold.workers.engine.engine import Engine, load_model
+            from scaffold.workers.engine.transport.thread_link import ThreadLink
+            from scaffold.workers.shared.weight_watch import WeightWatch
+
+            loaded = load_model(options)
+            if loaded.model is options.model:
+                self._watch = WeightWatch(loaded)
+            self._make_link = partial(ThreadLink, partial(Engine, loaded, options, self._watch))
+        self._connect(self._make_link)
+
+    def _let_go(self) -> None:
+        self._make_link = self._watch = None
+        self._client.stats = replace(self._client.stats, alive=False)
+        self._close()
+
     def _connect(self, make_link: Callable[[Listener], Link]) -> None:
         self._pid = os.getpid()
         self._client = Client(make_link)
         self._close = weakref.finalize(self, self._client.link.close)
+        room.move_in(self, self._client)
 
     async def _update(self, state_dict: Mapping[str, Any] | None) -> None:
         self._updating += 1

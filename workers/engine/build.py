@@ -2,8 +2,11 @@
 
 import os
 import threading
+from dataclasses import replace
 from functools import partial
 from typing import Any, get_args
+
+import torch
 
 from scaffold.core.base.errors import ConfigError, describe
 from scaffold.core.base.loop import logger
@@ -18,7 +21,7 @@ from scaffold.workers.engine.model.lengths import (
     fixed_length,
     short_context,
 )
-from scaffold.workers.engine.model.memory import pool_pages
+from scaffold.workers.engine.model.memory import pool_pages, yielding_cards
 from scaffold.workers.engine.model.paged import PagedModel
 from scaffold.workers.engine.model.rope import stretches
 from scaffold.workers.engine.model.twin import make_twin
@@ -32,7 +35,7 @@ from scaffold.workers.engine.scheduling.admission import Admission
 from scaffold.workers.engine.scheduling.batcher import Batcher
 from scaffold.workers.engine.scheduling.prefix_tree import PAGE
 from scaffold.workers.engine.scheduling.sequence import Runner, Unsupported
-from scaffold.workers.shared.devices import is_out_of_memory
+from scaffold.workers.shared.devices import empty_reserve, is_out_of_memory
 from scaffold.workers.shared.pretrained import Loaded
 
 _sizing = threading.Lock()  # Or two workers could each take a share of the same free memory.
@@ -55,6 +58,8 @@ class Builder:
         if options.tensor_parallel == 1 and any(map(stretches, loaded.model.modules())):
             self._context = context_length(self._config)
         self._pages: int | None = None
+        self.neighbours = options.neighbours
+        self.cards: tuple[int, ...] = ()  # Those on which the cache may give way.
 
     def build(self) -> Runner:
         check = Check(self._loaded.model, self._fixed)
@@ -76,13 +81,22 @@ class Builder:
             return self._cohort_runner(check, admission())
         with _sizing:
             if self._pages is None:
-                self._pages = pool_pages(model.layers, self._options, self._context, batch_size)
+                options = replace(self._options, neighbours=self.neighbours)
+                self._pages = pool_pages(model.layers, options, self._context, batch_size)
+                self.cards = yielding_cards(model.layers, options)
             model.allocate(self._pages)
         self.limits = self.limits._replace(capacity=min(self._context, self._pages * PAGE))
         batcher = Batcher(model, self._pages, admission())
         if self._context > self._fixed:
             return ByLength(batcher, self._cohort_runner(check, admission()), self._fixed)
         return batcher
+
+    def vacate(self) -> None:
+        """Call it once the runner is dropped. The next one gets a cache of a new size."""
+        self._pages = None
+        empty_reserve()
+        if self._options.tensor_parallel > 1:
+            torch.distributed.barrier()
 
     def _paged_model(self, check: Check) -> PagedModel:
         kinds = self._kinds

@@ -60,7 +60,12 @@ class Engine:
         self._set_up()
         # After the first forward pass, in which a quantised model may rearrange its weights.
         self._edition = 0 if watch is None else watch.look_afresh()
-        self.ready = Ready(loaded.fingerprint(), self._builder.limits.context, self._intake.limit)
+        self.ready = Ready(
+            loaded.fingerprint(),
+            self._builder.limits.context,
+            self._intake.limit,
+            self._builder.cards,
+        )
         self._queued: deque[Submit | Update] = deque()  # Not empty for long, but for an update.
         self._restarted: set[int] = set()
         self._news = News()
@@ -158,7 +163,13 @@ class Engine:
         self._start_again()
 
     def _update(self, command: Update) -> None:
-        self._rebuild(command.state_dict or {})
+        if command.vacates:
+            self._prefilled_before = self._stats().prefilled_tokens
+            self._stepper = None
+            self._builder.vacate()
+        else:
+            self._builder.neighbours = command.neighbours
+            self._rebuild(command.state_dict or {})
         self._news.events.append(Event(command.id, outcome=self._loaded.fingerprint()))
 
     def _rebuild(self, state_dict: Mapping[str, Any]) -> None:

@@ -15,6 +15,7 @@ class Ready(NamedTuple):
     fingerprint: str
     context: int
     max_tokens: int | None  # The model's own default.
+    cards: tuple[int, ...] = ()  # The GPUs on which its cache may give way to another worker.
 
 
 class Submit(NamedTuple):
@@ -33,6 +34,8 @@ class Update(NamedTuple):
 
     id: int
     state_dict: Mapping[str, Any] | None
+    vacates: bool = False  # Give up the cache, until the next update sizes a new one.
+    neighbours: int = 0  # For that next update: the engines that have yet to size theirs.
 
 
 class Stop(NamedTuple):

@@ -17,6 +17,7 @@ class Options:
     kv_cache_tokens: int | None = None
     memory_fraction: float | None = None
     tensor_parallel: int = 1
+    neighbours: int = 0  # Engines on the same GPU that will size their caches after this one.
 
     def __post_init__(self) -> None:
         if self.batching not in get_args(Batching):

@@ -12,11 +12,12 @@ import transformers
 
 from scaffold.core.base.errors import ConfigError, WorkerError, check_count
 from scaffold.core.contracts.results import Reward, Scale, Usage
+from scaffold.workers.engine.transport.room import cards_wanted, making_room
 from scaffold.workers.function import FunctionWorker
 from scaffold.workers.reward.encoder import Encoder, Text, check_format
 from scaffold.workers.shared.devices import is_out_of_memory
 from scaffold.workers.shared.labels import is_placeholder, leaning
-from scaffold.workers.shared.pretrained import load
+from scaffold.workers.shared.pretrained import Loaded, load
 from scaffold.workers.shared.weight_watch import WeightWatch
 
 _BATCH_TOKENS = 16_384  # Padding included. One longer text still runs, alone.
@@ -63,16 +64,21 @@ class LocalRewardWorker(FunctionWorker):
         check_count("max_length", max_length, optional=True)
         check_format(step_separator, verdict_tokens, template, truncate)
         super().__init__(self._score_tasks, batch_size=max_batch_size)
-        loaded = load(
-            model,
-            auto_class=_TrainedHead(bool(step_separator), bool(verdict_tokens)),
-            tokenizer=tokenizer,
-            device=device,
-            dtype=dtype,
-            revision=revision,
-            trust_remote_code=trust_remote_code,
-            model_kwargs=model_kwargs,
-        )
+        held: list[Loaded] = []
+        with making_room(cards_wanted(model, device, model_kwargs), undo=held.clear):
+            held.append(
+                load(
+                    model,
+                    auto_class=_TrainedHead(bool(step_separator), bool(verdict_tokens)),
+                    tokenizer=tokenizer,
+                    device=device,
+                    dtype=dtype,
+                    revision=revision,
+                    trust_remote_code=trust_remote_code,
+                    model_kwargs=model_kwargs,
+                )
+            )
+        [loaded] = held
         self._model = loaded.model
         base = getattr(loaded.model, "get_base_model", lambda: loaded.model)()  # Under an adapter.
         self._accepts = inspect.signature(type(base).forward).parameters
@@ -117,6 +123,7 @@ class LocalRewardWorker(FunctionWorker):
             size = _BATCH_TOKENS // len(texts[longest_first[0]]) or 1
             batch, longest_first = longest_first[:size], longest_first[size:]
             results.update(zip(batch, self._score([texts[i] for i in batch]), strict=True))
+        torch.cuda.empty_cache()  # An engine in another process may need the memory.
         return [results[index] for index in range(len(tasks))]
 
     def _score(self, texts: list[Text]) -> list[Reward | Exception]:

@@ -72,10 +72,20 @@ def check_still_works(device: torch.device) -> None:
         torch.cuda.current_stream(device).synchronize()
 
 
+def card_of(device: torch.device) -> int | None:
+    """The index of a GPU that has memory of its own."""
+    return (device.index or 0) if device.type == "cuda" else None
+
+
+def empty_reserve() -> None:
+    """Hand the GPU memory that torch holds but does not use back to the driver."""
+    gc.collect()  # A closed worker may still hold its pool.
+    torch.cuda.empty_cache()
+
+
 def free_bytes(device: torch.device) -> int:
     if device.type == "cuda":
-        gc.collect()  # A closed worker may still hold its pool.
-        torch.cuda.empty_cache()
+        empty_reserve()
         return int(torch.cuda.mem_get_info(device)[0])
     return min(psutil.virtual_memory().available, _container_room())
 

@@ -34,9 +34,13 @@ def spawn(coroutine: Coroutine[Any, Any, T]) -> Future[T]:
     return asyncio.run_coroutine_threadsafe(coroutine, get_loop())
 
 
+def is_on_loop() -> bool:
+    return threading.current_thread() is _thread
+
+
 def refuse_on_loop(call: str, instead: str) -> None:
     """Guard a blocking call: on the loop's own thread it would wait for itself."""
-    if threading.current_thread() is _thread:
+    if is_on_loop():
         raise ConfigError(
             f"{call} blocks, so on the scheduler's thread it would never return. {instead}"
         )

@@ -8,9 +8,10 @@ from scaffold.core.base.errors import ConfigError
 from scaffold.workers.engine.model.paged import Layer
 from scaffold.workers.engine.options import Options
 from scaffold.workers.engine.scheduling.prefix_tree import PAGE
-from scaffold.workers.shared.devices import free_bytes
+from scaffold.workers.shared.devices import card_of, free_bytes
 
-_GPU_FRACTION = 0.7  # The rest is for activations.
+_GPU_FRACTION = 0.7  # The rest is for activations, a reward model's too.
+_GPU_RESERVE = 3 * 2**30  # On a full card they get this many bytes, or else half of what is free.
 # A CPU shares its memory with everything else that the user runs, and a cache fills up in time.
 _HOST_FRACTION, _HOST_TOKENS = 0.25, 16384
 _HOST_FRACTION_FOR_A_CONTEXT = 0.4  # Two workers that size their caches together still fit.
@@ -31,8 +32,10 @@ def pool_pages(layers: list[Layer], options: Options, context: int, batch_size: 
     if tokens is None:
         if options.memory_fraction is not None:
             tokens = int(fits * options.memory_fraction)
-        elif layers[0].device.type == "cuda":
-            tokens = min(int(fits * _GPU_FRACTION), batch_size * context)
+        elif card_of(layers[0].device) is not None:
+            spare = max(fits - _GPU_RESERVE // max(cost.values()), fits // 2)
+            share = min(int(fits * _GPU_FRACTION), spare) // (1 + options.neighbours)
+            tokens = min(share, batch_size * context)
         else:
             usual = min(int(fits * _HOST_FRACTION), _HOST_TOKENS)
             tokens = max(usual, min(int(fits * _HOST_FRACTION_FOR_A_CONTEXT), context))
@@ -42,3 +45,11 @@ def pool_pages(layers: list[Layer], options: Options, context: int, batch_size: 
             "will not do. Change kv_cache_tokens or memory_fraction, or use a smaller model."
         )
     return -(-tokens // PAGE)
+
+
+def yielding_cards(layers: list[Layer], options: Options) -> tuple[int, ...]:
+    """The GPUs on which the cache gives way to a later worker. A size that the user set stays."""
+    cards = {card for layer in layers if (card := card_of(layer.device)) is not None}
+    if not cards or options.kv_cache_tokens or options.memory_fraction:
+        return ()
+    return tuple(range(options.tensor_parallel) if options.tensor_parallel > 1 else cards)

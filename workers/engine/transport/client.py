@@ -42,6 +42,8 @@ class _Waiter:
 class Client:
     def __init__(self, connect: Callable[[Listener], Link]) -> None:
         self.stats = EngineStats()
+        self.is_open = asyncio.Event()  # Commands wait here while the engine has no cache.
+        self.is_open.set()
         self._loop = get_loop()
         self._ids = itertools.count()
         self._waiters: dict[int, _Waiter] = {}
@@ -49,8 +51,12 @@ class Client:
         self._gone: str | None = None
         self.link = connect(self._listen)
 
-    async def ask(self, make: Callable[[int], Submit | Update]) -> AsyncGenerator[Any, None]:
+    async def ask(
+        self, make: Callable[[int], Submit | Update], *, while_closed: bool = False
+    ) -> AsyncGenerator[Any, None]:
         """Yield a command's tokens, if it streams, and then its result."""
+        while not (while_closed or self.is_open.is_set()):
+            await self.is_open.wait()
         if self._gone is not None:
             raise WorkerError(self._gone)
         id = next(self._ids)

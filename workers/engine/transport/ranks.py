@@ -54,6 +54,10 @@ def follow(channel: Channel) -> None:
         while isinstance(message := channel.receive(), Batch):
             forward(message)
         del forward
+        while message.vacates:
+            builder.vacate()
+            message = channel.receive()
+        builder.neighbours = message.neighbours
         load_weights(loaded.model, message.state_dict or {})
         del message
 

@@ -21,6 +21,9 @@ def pytest_runtest_setup(item):
 
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA GPU")
+    is_before_ampere = torch.cuda.is_available() and torch.cuda.get_device_capability() < (8, 0)
+    if is_before_ampere and "bfloat16" in item.name:
+        pytest.skip("this GPU has no bfloat16")
 
 
 @pytest.fixture

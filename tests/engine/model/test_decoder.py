@@ -69,14 +69,16 @@ def test_joined_weights_are_held_once_and_still_belong_to_the_model():
     model, other = tiny_decoder("qwen2"), tiny_decoder("qwen2", seed=1)
     loaded = Loaded(model, byte_tokenizer(), "tiny")
     fingerprint = loaded.fingerprint()
-    join_projections(model)
+    old = [weight.detach() for weight in model.model.layers.parameters() if weight.dim() == 2]
+    join_projections(model, compact=True)
+    assert {weight.data_ptr() for weight in old}.isdisjoint(addresses(model))
     assert loaded.fingerprint() == fingerprint
     storages = {w.untyped_storage().data_ptr(): w.untyped_storage() for w in model.parameters()}
     assert sum(each.nbytes() for each in storages.values()) == 4 * model.num_parameters()
 
     decoder, before = read_decoder(model), addresses(model)
     load_weights(model, other.state_dict())
-    join_projections(model)
+    join_projections(model, compact=True)
     assert addresses(model) == before
     assert_computes(decoder, other)
 

@@ -21,7 +21,7 @@ def gpu_model(model: Any, owned: bool) -> PagedModel:
     """The engine owns a model that it loaded, and may move its weights about."""
     twin = make_twin(model)
     if owned:
-        join_projections(twin)
+        join_projections(twin, compact=True)
     if decoder := read_decoder(twin):
         return FusedModel(twin, decoder)
     if len({tensor.device for tensor in twin.parameters()}) > 1:  # Spread out, or offloaded.

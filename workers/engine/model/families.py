@@ -95,18 +95,27 @@ def read_decoder(model: Any) -> Decoder | None:
     return decoder if widths == {width} and 2 * len(rope.frequencies) <= size else None
 
 
-def join_projections(model: Any) -> None:
+def join_projections(model: Any, *, compact: bool = False) -> None:
     """Lay q, k and v end to end in memory, and gate and up, so that each set is one product.
 
     The parameters become views of the joined tensors, with the same names and values. Only one
     set is held twice at a time. This alters the model, so it is not for one that a user owns.
+
+    On a GPU, transformers loads all the weights into one allocation, where joining would leave
+    gigabytes of holes. With `compact` the rest of each layer moves too, so that the holes merge
+    and the next layer fits into them.
     """
     if read_decoder(model) is None:
         return
     for layer in _layers(model):
-        for linears in (_qkv(layer.self_attn), _gate_up(layer.mlp)):
-            _join([each.weight for each in linears])
-            _join([each.bias for each in linears if each.bias is not None])
+        joined = [
+            _join([tensor for each in linears if (tensor := getattr(each, name)) is not None])
+            for linears in (_qkv(layer.self_attn), _gate_up(layer.mlp))
+            for name in ("weight", "bias")
+        ]
+        if compact and any(joined):
+            for weight in (layer.self_attn.o_proj.weight, layer.mlp.down_proj.weight):
+                weight.data = weight.data.clone()
 
 
 def _layers(model: Any) -> list[Any]:
@@ -195,12 +204,15 @@ def _as_one(tensors: Sequence[Tensor]) -> Tensor | None:
     return first.as_strided((sum(map(len, tensors)), *first.shape[1:]), first.stride())
 
 
-def _join(parameters: Sequence[Tensor]) -> None:
-    if parameters and _as_one(parameters) is None:
-        joined = torch.cat([parameter.detach() for parameter in parameters])
-        views = joined.split([len(parameter) for parameter in parameters])
-        for parameter, view in zip(parameters, views, strict=True):
-            parameter.data = view
+def _join(parameters: Sequence[Tensor]) -> bool:
+    """Whether they had to move."""
+    if not parameters or _as_one(parameters) is not None:
+        return False
+    joined = torch.cat([parameter.detach() for parameter in parameters])
+    views = joined.split([len(parameter) for parameter in parameters])
+    for parameter, view in zip(parameters, views, strict=True):
+        parameter.data = view
+    return True
 
 
 def _is_stock(model: Any, family: _Family) -> bool:

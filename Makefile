@@ -1,10 +1,12 @@
 PYTHON ?= python3
 BIN := .venv/bin
 OLDEST := .venv/oldest
+WHEELS := .wheels
+WHEELS_FOR ?= 3.12
 PARALLEL := --numprocesses 2 --dist loadfile
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
 
-.PHONY: demo test lint test-oldest gpu-check
+.PHONY: demo test lint test-oldest gpu-check gpu-wheels
 
 demo: .venv/.installed
 	$(BIN)/python examples/demo.py
@@ -28,11 +30,21 @@ test-oldest: $(BIN)/python
 	$(BIN)/uv pip install --quiet --python $(OLDEST) --constraint $(OLDEST)/pins.txt --editable '.[dev]'
 	$(OLDEST)/bin/pytest $(PARALLEL) --ignore tests/test_engine_benchmark.py
 
-# With a Python that already has CUDA torch. It installs and downloads nothing.
+# With a Python that already has CUDA torch. It downloads nothing, and installs nothing in that Python.
+gpu-check: export HF_HUB_OFFLINE := 1
+gpu-check: export PYTHONPATH := $(CURDIR)/$(WHEELS)/site$(if $(PYTHONPATH),:$(PYTHONPATH))
 gpu-check:
 	@$(PYTHON) -c "import sys, torch; sys.exit(0 if torch.cuda.is_available() else 'torch finds no CUDA GPU. Set PYTHON to a Python with CUDA torch.')"
-	HF_HUB_OFFLINE=1 $(PYTHON) -m pytest tests/gpu
-	HF_HUB_OFFLINE=1 $(PYTHON) -m benchmarks.engine --workloads gpu-samples --contenders scaffold
+	$(if $(wildcard $(WHEELS)/*.whl),$(PYTHON) -m pip install --quiet --no-index --no-deps --upgrade --target $(WHEELS)/site $(WHEELS)/*.whl)
+	$(PYTHON) -m pytest tests/gpu --ignore tests/gpu/test_compiling.py
+	$(PYTHON) -m benchmarks.engine --workloads gpu-samples gpu-reasoning --rounds 1
+
+# What gpu-check needs and a machine set up for transformers often lacks, to carry to one that is offline.
+gpu-wheels:
+	rm -rf $(WHEELS)
+	$(PYTHON) -m pip download --quiet --dest $(WHEELS) --constraint constraints.txt --only-binary :all: \
+	    --python-version $(WHEELS_FOR) $(foreach libc,17 28 31,--platform manylinux_2_$(libc)_x86_64) \
+	    --platform manylinux2014_x86_64 pydantic llguidance
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

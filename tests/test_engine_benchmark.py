@@ -1,11 +1,15 @@
 import json
 
 import pytest
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM
 
 from benchmarks.engine.__main__ import main
-from benchmarks.engine.contender import Contender, time_round
+from benchmarks.engine.contender import Contender, Setup, time_round
 from benchmarks.engine.limit import Costs, limit
 from benchmarks.engine.machine import Machine
+from benchmarks.engine.models import SHAPES, plain_words, write_random_model
+from benchmarks.engine.ours import Scaffold
 from benchmarks.engine.workloads import WORKLOADS, Completion, Prompt, each_sample
 
 
@@ -33,6 +37,24 @@ def test_a_run_reports_each_contender_and_outlives_a_failure(
 
     assert main(["--redraw", str(figures), "--plot", str(plot)]) == 0
     assert plot.read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.parametrize(("name", "billions"), [("gpu-samples", 8.03), ("gpu-reasoning", 1.72)])
+def test_a_gpu_workload_runs_on_a_checkpoint_of_its_shape(tmp_path, monkeypatch, name, billions):
+    workload = WORKLOADS[name].scaled(0.001)
+    shape = SHAPES[workload.shape]
+    with torch.device("meta"):
+        empty = AutoModelForCausalLM.from_config(AutoConfig.for_model(**shape))
+    assert round(empty.num_parameters() / 1e9, 2) == billions
+
+    small = {"vocab_size": 99, "hidden_size": 64, "intermediate_size": 32, "num_hidden_layers": 1}
+    monkeypatch.setitem(SHAPES, workload.shape, shape | small)
+    write_random_model(workload.shape, tmp_path, torch.device("cpu"), torch.float32)
+    ours = Scaffold(Setup(str(tmp_path), "cpu", "float32", 1, tmp_path), workload)
+    with ours._worker, ours._llm:
+        prompts = workload.draw(plain_words(str(tmp_path)), seed=0)
+        assert time_round(ours, workload, prompts).tokens == 16 * 16 * 2
+    assert ours.settings == "defaults"
 
 
 def test_a_contender_that_stops_early_fails():

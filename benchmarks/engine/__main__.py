@@ -79,15 +79,16 @@ def _measure(args: argparse.Namespace) -> dict[str, Any]:
 
     from benchmarks.engine.limit import limit, model_costs
     from benchmarks.engine.machine import measure_machine, versions
-    from benchmarks.engine.models import plain_words, write_llama_8b
+    from benchmarks.engine.models import plain_words, write_random_model
     from benchmarks.engine.race import race
     from benchmarks.engine.report import summarise, table
     from scaffold.workers.shared.devices import pick_device, pick_dtype
 
     device = pick_device(args.device)
     dtype = pick_dtype(args.dtype, device)
-    if "gpu-samples" in args.workloads and device.type != "cuda" and not args.model:
-        raise ConfigError("gpu-samples needs a CUDA device, or a small --model.")
+    for name in args.workloads:
+        if WORKLOADS[name].shape and device.type != "cuda" and not args.model:
+            raise ConfigError(f"{name} needs a CUDA device, or a small --model.")
     threads = args.threads or torch.get_num_threads()
     torch.set_num_threads(threads)
     machine = measure_machine(device, dtype)
@@ -98,16 +99,17 @@ def _measure(args: argparse.Namespace) -> dict[str, Any]:
     print(f"{machine.name}, {precision}, {threads} threads")
     with tempfile.TemporaryDirectory() as scratch:
         shared |= {"llama_server": args.llama_server, "llama_args": tuple(args.llama_args)}
-        usual = Setup(args.model or SMOL, False, scratch=Path(scratch), **shared)
+        usual = Setup(args.model or SMOL, scratch=Path(scratch), **shared)
         for name in dict.fromkeys(args.workloads):
             workload, setup, label = WORKLOADS[name].scaled(args.scale), usual, usual.model
-            if name == "gpu-samples" and not args.model:
-                write_llama_8b(usual.scratch / "random")
-                setup = replace(usual, model=str(usual.scratch / "random"), random_weights=True)
-                label = "Llama-3.1-8B's shape with random weights"
+            if workload.shape and not args.model:
+                folder = usual.scratch / workload.shape
+                write_random_model(workload.shape, folder, device, dtype)
+                setup = replace(usual, model=str(folder))
+                label = f"{workload.shape}'s shape with random weights"
             words = plain_words(setup.model)
             rounds = [workload.draw(words, seed) for seed in range(args.rounds + 1)]
-            names, skipped = _entrants(args, workload, setup)
+            names, skipped = _entrants(args, workload)
             outcomes = race(names, setup, workload, rounds, args.timeout)
             machine = measure_machine(device, dtype, machine)
             report["machine"] = machine._asdict()
@@ -124,9 +126,7 @@ def _measure(args: argparse.Namespace) -> dict[str, Any]:
     return report
 
 
-def _entrants(
-    args: argparse.Namespace, workload: Workload, setup: Setup
-) -> tuple[list[str], dict[str, str]]:
+def _entrants(args: argparse.Namespace, workload: Workload) -> tuple[list[str], dict[str, str]]:
     """Who runs, and why the others do not."""
     usual = ["scaffold", "generate", "generate_batch", "llama-server", "vllm"]
     reasons = {}
@@ -135,14 +135,14 @@ def _entrants(
             reasons["llama-server"] = "no --llama-server was given"
         if not find_spec("vllm"):
             reasons["vllm"] = "it is not installed"
-        if workload.name == "gpu-samples":
+        if workload.shape:
             slow = "it would take minutes; name it in --contenders to run it"
             reasons |= {"generate": slow, "generate_batch": slow}
     if workload.steps > 1:
         reasons["generate"] = "it keeps no cache from one step of a search to the next"
         reasons["llama-server"] = "it drops its samples' KV, so a fair search must steer its slots"
-    if setup.random_weights:
-        reasons["llama-server"] = "it needs weights on disk"
+    if workload.shape and not args.model:
+        reasons["llama-server"] = "only SmolLM2 models can be written for it"
     names = dict.fromkeys(args.contenders or usual)
     skipped = {name: reasons[name] for name in names if name in reasons}
     return [name for name in names if name not in skipped], skipped
@@ -157,17 +157,17 @@ def _parser() -> argparse.ArgumentParser:
     )
     add = parser.add_argument
     names: dict[str, Any] = {"nargs": "+", "metavar": "NAME"}
-    on_cpu = [name for name in WORKLOADS if name != "gpu-samples"]
+    on_cpu = [name for name, workload in WORKLOADS.items() if not workload.shape]
     add(
         "--workloads",
         choices=WORKLOADS,
         default=on_cpu,
-        help="default: all but gpu-samples",
+        help="default: all but those for a GPU",
         **names,
     )
     add("--contenders", choices=CONTENDERS, help="default: scaffold and the peers at hand", **names)
     add("--rounds", type=count, default=3, help="timed rounds after the warm-up (default: 3)")
-    add("--model", help=f"default: {SMOL}; for gpu-samples, a random Llama-3.1-8B")
+    add("--model", help=f"default: {SMOL}; for a GPU's workloads, a large random one")
     add("--device", help="default: CUDA, else MPS, else the CPU")
     add("--dtype", help="float32, bfloat16 or float16 (default: what the device does best)")
     add("--threads", type=count, help="default: torch's")

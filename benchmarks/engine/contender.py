@@ -17,7 +17,6 @@ class Setup:
     """What all contenders have in common."""
 
     model: str
-    random_weights: bool  # Then `model` is a folder with only a configuration and a tokenizer.
     device: str
     dtype: str
     threads: int
@@ -59,6 +58,12 @@ def _entry(target: str, environment: dict[str, str] | None = None, **options: An
     return Entry(f"{__package__}.{target}", options, environment or {})
 
 
+_VLLM_OFFLINE = {
+    "VLLM_NO_USAGE_STATS": "1",
+    "VLLM_HOST_IP": "127.0.0.1",
+    "GLOO_SOCKET_IFNAME": "lo",
+}
+
 CONTENDERS = {
     "scaffold": _entry("ours:Scaffold"),
     "scaffold-static": _entry("ours:Scaffold", batching="static"),
@@ -68,7 +73,7 @@ CONTENDERS = {
     "generate": _entry("peer_transformers:Generate"),
     "generate_batch": _entry("peer_transformers:GenerateBatch"),
     "llama-server": _entry("peer_llama:LlamaServer"),
-    "vllm": _entry("peer_vllm:Vllm"),
+    "vllm": _entry("peer_vllm:Vllm", _VLLM_OFFLINE),
 }
 
 

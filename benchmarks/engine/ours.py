@@ -1,6 +1,8 @@
 """The local engine, reached as a user reaches it: a controller under `llm.generate`."""
 
+import logging
 import time
+from logging.handlers import BufferingHandler
 from typing import Any
 
 from benchmarks.engine.contender import Contender, Setup
@@ -40,12 +42,13 @@ def beam_search(
 class Scaffold(Contender):
     def __init__(self, setup: Setup, workload: Workload, **options: Any) -> None:
         self.settings = ", ".join(f"{key}={value}" for key, value in options.items()) or "defaults"
-        model: Any = setup.model
-        if setup.random_weights:
-            from benchmarks.engine.models import load_model  # With process=True we need no torch.
-
-            model = load_model(setup)
-        self._worker = LocalWorker(model, device=setup.device, dtype=setup.dtype, **options)
+        log = BufferingHandler(capacity=100)
+        log.setLevel(logging.WARNING)
+        logging.getLogger("scaffold").addHandler(log)
+        self._worker = LocalWorker(setup.model, device=setup.device, dtype=setup.dtype, **options)
+        logging.getLogger("scaffold").removeHandler(log)
+        for record in log.buffer:  # Each fallback gives one, and a figure must not hide that.
+            self.settings += f"; warning: {record.getMessage()}"
         self._llm = ScaffoldingLlm(beam_search, self._worker)
 
     def run(self, prompts: list[Prompt], steps: int) -> list[Completion]:

@@ -14,7 +14,6 @@ class Vllm(Contender):
         self._llm = vllm.LLM(
             setup.model,
             dtype=setup.dtype,
-            load_format="dummy" if setup.random_weights else "auto",
             max_model_len=workload.common + workload.own[1] + workload.steps * workload.new[1] + 1,
             enable_prefix_caching=True,
             disable_log_stats=False,  # Or outputs carry no times.

@@ -9,7 +9,7 @@ import torch
 
 from benchmarks.engine.contender import CONTENDERS, Round, Setup
 from benchmarks.engine.machine import peak_resident_bytes
-from benchmarks.engine.workloads import Prompt, Workload
+from benchmarks.engine.workloads import Prompt, Workload, warm_up
 from scaffold import WorkerError
 from scaffold.core.base.child import Child
 
@@ -67,8 +67,9 @@ class _Lane:
     def run(self, number: int, prompts: list[Prompt]) -> None:
         if self.outcome.error is not None:
             return
-        if number == 0 and self.name in _SLOW and prompts[0].samples > 1:
-            prompts = prompts[:1]
+        if number == 0:
+            is_slow = self.name in _SLOW and prompts[0].samples > 1
+            prompts = warm_up(prompts[:1] if is_slow else prompts)
         with self._noting_failure():
             self._child.send(prompts, self._timeout)
             result: Round = self._child.receive(self._timeout)

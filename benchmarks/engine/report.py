@@ -64,7 +64,7 @@ def table(name: str, result: Json) -> str:
         lines.append(_line(contender, *cells))
         if (again := row.get("recomputed_per_beam_step")) is not None:
             notes.append(f"  {contender} recomputes {again:.2f} tokens per beam and step")
-        if not contender.startswith("scaffold"):
+        if not contender.startswith("scaffold") or "warning" in row["settings"]:
             notes.append(f"  {contender}: {row['settings']}")
     return "\n".join(lines + notes)
 

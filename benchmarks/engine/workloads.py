@@ -8,6 +8,7 @@ from typing import NamedTuple, Self
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TEMPERATURE = 0.8
 _KEPT_BEAMS = 4
+_WARM_UP_TOKENS = 256
 
 
 class Prompt(NamedTuple):
@@ -32,6 +33,7 @@ class Workload:
     samples: int
     new: tuple[int, int]
     steps: int = 1  # More make it a beam search, with `samples` beams.
+    shape: str | None = None  # It is for a GPU, and this model's shape with random weights.
 
     def __str__(self) -> str:
         length = _span(self.common + self.own[0], self.common + self.own[1])
@@ -70,11 +72,15 @@ WORKLOADS = {
         Workload("single", prompts=1, common=0, own=(115, 115), samples=1, new=(64, 64)),
         Workload("tree", prompts=1, common=0, own=(600, 600), samples=16, new=(24, 24), steps=8),
         Workload("queue", prompts=192, common=0, own=(12, 20), samples=1, new=(4, 128)),
-        Workload(
-            "gpu-samples", prompts=16, common=2048, own=(128, 128), samples=16, new=(256, 256)
-        ),
+        Workload("gpu-samples", 16, 2048, (128, 128), 16, (256, 256), shape="Llama-3.1-8B"),
+        Workload("gpu-reasoning", 16, 0, (128, 128), 16, (2048, 2048), shape="Qwen3-1.7B"),
     )
 }
+
+
+def warm_up(prompts: list[Prompt]) -> list[Prompt]:
+    """A longer decode would warm nothing more."""
+    return [each._replace(new_tokens=min(each.new_tokens, _WARM_UP_TOKENS)) for each in prompts]
 
 
 def each_sample(prompts: list[Prompt]) -> list[Prompt]:

@@ -6,8 +6,10 @@ whole text cannot fail after a long run that they would then enter again; all ot
 
 import re
 from collections import deque
+from collections.abc import Sequence
 from typing import NamedTuple
 
+from scaffold.controllers.answers.kinds import Kind, check_hint
 from scaffold.controllers.answers.notation import CURRENCY, DIGITS, SCALES, read_number, tidy
 from scaffold.core.contracts.results import Generation
 
@@ -77,7 +79,9 @@ _NUMBER = re.compile(
 )
 
 
-def extract_answer(text: str | Generation) -> str | None:
+def extract_answer(
+    text: str | Generation, *, kind: Kind | None = None, choices: Sequence[str] | None = None
+) -> str | None:
     """The final answer in `text`, or `None`. Never raises, and takes linear time.
 
     Thoughts are skipped. Then the first of these that is present counts: the last `\\boxed{}`,
@@ -85,7 +89,20 @@ def extract_answer(text: str | Generation) -> str | None:
     name or a formula, the last number.
 
     A `Generation` that was cut has an answer only if it stated one, and finished the statement.
+
+    Args:
+        kind: What the answer is: "choice", "number", "formula", "text" or "json".
+        choices: The texts of the options, lettered from A. The answer is then a letter.
     """
+    check_hint(kind, choices)
+    answer = _read(text)
+    if answer is None or not choices:
+        return answer
+    by_text = {each.casefold(): chr(ord("A") + index) for index, each in enumerate(choices)}
+    return answer if answer in by_text.values() else by_text.get(answer.casefold())
+
+
+def _read(text: str | Generation) -> str | None:
     if isinstance(text, Generation):
         if is_cut(text):
             statement = last_statement(text.text)

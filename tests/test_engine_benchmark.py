@@ -5,11 +5,13 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from benchmarks.engine.__main__ import main
-from benchmarks.engine.contender import Contender, Setup, time_round
+from benchmarks.engine.contender import Contender, Round, Setup, Widths, time_round
 from benchmarks.engine.limit import Costs, limit
 from benchmarks.engine.machine import Machine
 from benchmarks.engine.models import SHAPES, plain_words, write_random_model
 from benchmarks.engine.ours import Scaffold
+from benchmarks.engine.race import Outcome
+from benchmarks.engine.report import summarise
 from benchmarks.engine.workloads import WORKLOADS, Completion, Prompt, each_sample
 
 
@@ -17,7 +19,7 @@ def test_a_run_reports_each_contender_and_outlives_a_failure(
     tiny_folder, tmp_path, capsys, monkeypatch
 ):
     (tmp_path / "vllm.py").write_text("raise ImportError('a broken install')")
-    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
     figures, plot = tmp_path / "engine.json", tmp_path / "engine.png"
     small = "--workloads tree --scale 0.1 --rounds 2 --device cpu --dtype float32 --threads 1"
     contenders = "--contenders scaffold generate generate_batch vllm"
@@ -35,8 +37,42 @@ def test_a_run_reports_each_contender_and_outlives_a_failure(
     assert rows["scaffold"]["recomputed_per_beam_step"] <= 16
     assert "failed" in capsys.readouterr().out
 
-    assert main(["--redraw", str(figures), "--plot", str(plot)]) == 0
+    assert rows["scaffold"]["bytes_per_weight"] == 4
+
+    other, whole = tmp_path / "other.json", tmp_path / "whole.json"
+    part = json.loads(figures.read_text()) | {"workloads": {"single": tree}}
+    other.write_text(json.dumps(part))
+    merging = ["--merge", str(figures), str(other), "--json", str(whole)]
+    assert main([*merging, "--plot", str(plot)]) == 0
+    assert list(json.loads(whole.read_text())["workloads"]) == ["tree", "single"]
+    assert "| Tree | Single |" in capsys.readouterr().out
     assert plot.read_bytes().startswith(b"\x89PNG")
+
+    other.write_text(json.dumps(part | {"threads": 2}))
+    with pytest.raises(SystemExit):
+        main(merging)
+    assert "same settings" in capsys.readouterr().err
+
+
+def test_each_contender_has_the_limit_and_the_rival_of_its_weights():
+    single = WORKLOADS["single"]
+    costs = Costs(token_flops=0, logits_flops=0, attention_flops=0, weight_bytes=100, kv_bytes=0)
+    wide, narrow = Widths(2, 2), Widths(1, 2)
+    machine, prompts = Machine("", flops=1, bytes_per_second=2000), single.draw(range(9), seed=0)
+    limits = {each: limit(prompts, 1, costs.stored_as(each), machine) for each in (wide, narrow)}
+    runs = {
+        "scaffold": (wide, 8),
+        "scaffold-int8": (narrow, 15),
+        "llama-server": (wide, 4),
+        "llama-server-q8": (narrow, 5),
+    }
+    outcomes = {
+        name: Outcome(widths=widths, rounds=[Round(tokens, 1, None, None)])
+        for name, (widths, tokens) in runs.items()
+    }
+    rows = summarise(outcomes, single, limits)
+    assert [row["share_of_limit"] for row in rows.values()] == pytest.approx([0.8, 0.75, 0.4, 0.25])
+    assert [rows[name]["scaffold_ratio"] for name in ("llama-server", "llama-server-q8")] == [2, 3]
 
 
 @pytest.mark.parametrize(("name", "billions"), [("gpu-samples", 8.03), ("gpu-reasoning", 1.72)])
@@ -50,7 +86,7 @@ def test_a_gpu_workload_runs_on_a_checkpoint_of_its_shape(tmp_path, monkeypatch,
     small = {"vocab_size": 99, "hidden_size": 64, "intermediate_size": 32, "num_hidden_layers": 1}
     monkeypatch.setitem(SHAPES, workload.shape, shape | small)
     write_random_model(workload.shape, tmp_path, torch.device("cpu"), torch.float32)
-    ours = Scaffold(Setup(str(tmp_path), "cpu", "float32", 1, tmp_path), workload)
+    ours = Scaffold(Setup(str(tmp_path), "cpu", "float32", 1, tmp_path, "float32"), workload)
     with ours._worker, ours._llm:
         prompts = workload.draw(plain_words(str(tmp_path)), seed=0)
         assert time_round(ours, workload, prompts).tokens == 16 * 16 * 2

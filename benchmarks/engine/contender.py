@@ -4,9 +4,9 @@ import os
 import pkgutil
 import statistics
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 from benchmarks.engine.workloads import Completion, Prompt, Workload, each_sample, search
 from scaffold.core.base.channel import Channel
@@ -18,11 +18,31 @@ class Setup:
 
     model: str
     device: str
-    dtype: str
+    dtype: str  # The peers'.
     threads: int
     scratch: Path
+    asked_dtype: str | None = None  # Without one, LocalWorker and llama-server run at their best.
     llama_server: str | None = None
     llama_args: tuple[str, ...] = ()
+    llama_cache: Path | None = None
+    vllm_python: str | None = None
+    vllm_options: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def llama_folder(self) -> Path:
+        """Where this model's GGUF files and the flags from its trials are."""
+        return (self.llama_cache or self.scratch) / self.model.strip("/").replace("/", "--")
+
+
+class Widths(NamedTuple):
+    """The bytes that a contender reads for one number, with its share of a quantised scale."""
+
+    weight: float
+    kv: float
+
+    @classmethod
+    def of(cls, dtype: str) -> Self:
+        return cls(4, 4) if dtype == "float32" else cls(2, 2)
 
 
 class Round(NamedTuple):
@@ -36,6 +56,8 @@ class Contender:
     """Made as `Subclass(setup, workload, **options)`, in a process of its own."""
 
     settings: str  # For the report, so that a reader can judge whether the run was fair.
+    widths: Widths
+    is_driver = False  # Then the engine is a child process, and this one's memory is not counted.
 
     def sample(self, prompts: list[Prompt]) -> list[Completion]:
         raise NotImplementedError
@@ -58,23 +80,30 @@ def _entry(target: str, environment: dict[str, str] | None = None, **options: An
     return Entry(f"{__package__}.{target}", options, environment or {})
 
 
-_VLLM_OFFLINE = {
-    "VLLM_NO_USAGE_STATS": "1",
-    "VLLM_HOST_IP": "127.0.0.1",
-    "GLOO_SOCKET_IFNAME": "lo",
-}
-
 CONTENDERS = {
     "scaffold": _entry("ours:Scaffold"),
+    "scaffold-int8": _entry("ours:Scaffold", quantization="int8"),
     "scaffold-static": _entry("ours:Scaffold", batching="static"),
     "scaffold-none": _entry("ours:Scaffold", batching="none"),
     "scaffold-process": _entry("ours:Scaffold", process=True),
     "scaffold-plain": _entry("ours:Scaffold", {"SCAFFOLD_KERNELS": "plain"}),
-    "generate": _entry("peer_transformers:Generate"),
-    "generate_batch": _entry("peer_transformers:GenerateBatch"),
-    "llama-server": _entry("peer_llama:LlamaServer"),
-    "vllm": _entry("peer_vllm:Vllm", _VLLM_OFFLINE),
+    "generate": _entry("peers.hugging_face:Generate"),
+    "generate_batch": _entry("peers.hugging_face:GenerateBatch"),
+    "llama-server": _entry("peers.llama_server:LlamaServer"),
+    "llama-server-q8": _entry("peers.llama_server:LlamaServer", kind="Q8_0"),
+    "vllm": _entry("peers.vllm_client:Vllm"),
 }
+
+
+def model_folder(model: str) -> str:
+    """Where a model is on disk. A hub model's files are downloaded if they are not there yet."""
+    from huggingface_hub import snapshot_download
+
+    if os.path.isdir(model):
+        return model
+    return snapshot_download(
+        model, allow_patterns=["*.json", "*.txt", "*.safetensors"], ignore_patterns="*/*"
+    )
 
 
 def serve(channel: Channel) -> None:
@@ -84,7 +113,7 @@ def serve(channel: Channel) -> None:
     os.environ.update(entry.environment, OMP_NUM_THREADS=threads, MKL_NUM_THREADS=threads)
     os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
     contender = pkgutil.resolve_name(entry.target)(setup, workload, **entry.options)
-    channel.send(contender.settings)
+    channel.send((contender.settings, contender.widths, contender.is_driver))
     while True:
         channel.send(time_round(contender, workload, channel.receive()))
 

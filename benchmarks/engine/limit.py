@@ -3,11 +3,12 @@
 import random
 from itertools import pairwise, takewhile
 from operator import eq
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
+from benchmarks.engine.contender import Widths
 from benchmarks.engine.machine import Machine
 from benchmarks.engine.workloads import Completion, Prompt, each_sample, search
 
@@ -18,11 +19,17 @@ class Costs(NamedTuple):
     token_flops: int
     logits_flops: int
     attention_flops: int  # For one query and one key, over all heads and layers.
-    weight_bytes: int
-    kv_bytes: int  # For one token.
+    weight_bytes: float
+    kv_bytes: float  # For one token.
+
+    def stored_as(self, widths: Widths) -> Self:
+        return self._replace(
+            weight_bytes=self.weight_bytes * widths.weight, kv_bytes=self.kv_bytes * widths.kv
+        )
 
 
-def model_costs(model: str, dtype: torch.dtype) -> Costs:
+def model_costs(model: str) -> Costs:
+    """At one byte a number. `stored_as` gives a contender's."""
     config = AutoConfig.from_pretrained(model).get_text_config()
     with torch.device("meta"):
         empty = AutoModelForCausalLM.from_config(config)
@@ -36,8 +43,8 @@ def model_costs(model: str, dtype: torch.dtype) -> Costs:
         token_flops=2 * body,
         logits_flops=2 * head,
         attention_flops=4 * heads * per_head,
-        weight_bytes=(body + head) * dtype.itemsize,
-        kv_bytes=2 * kv_heads * per_head * dtype.itemsize,
+        weight_bytes=body + head,
+        kv_bytes=2 * kv_heads * per_head,
     )
 
 

@@ -1,13 +1,18 @@
-"""Runs the contenders on one workload, each in a process of its own and one at a time."""
+"""Runs the contenders on one workload, each in a process of its own and one at a time.
 
+A contender's processes are suspended between its turns, so that none spins while another is timed.
+"""
+
+import signal
 import sys
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 
+import psutil
 import torch
 
-from benchmarks.engine.contender import CONTENDERS, Round, Setup
+from benchmarks.engine.contender import CONTENDERS, Round, Setup, Widths
 from benchmarks.engine.machine import peak_resident_bytes
 from benchmarks.engine.workloads import Prompt, Workload, warm_up
 from scaffold import WorkerError
@@ -20,6 +25,7 @@ _SLOW = ("generate", "generate_batch", "scaffold-none")
 @dataclass
 class Outcome:
     settings: str = ""
+    widths: Widths = field(default=Widths(0, 0))
     rounds: list[Round] = field(default_factory=list)
     peak_bytes: int = 0
     error: str | None = None
@@ -53,6 +59,8 @@ class _Lane:
         self.outcome = Outcome()
         self._label = f"{workload.name}, {name}"
         self._timeout = timeout
+        self._device = setup.device
+        self._is_driver = False
         self._gpu = setup.device if setup.device.startswith("cuda") else None
         self._free_before = torch.cuda.mem_get_info(self._gpu)[0] if self._gpu else 0
         self._child = stack.enter_context(Child("benchmarks.engine.contender:serve"))
@@ -62,17 +70,21 @@ class _Lane:
     def wait_until_loaded(self) -> None:
         if self.outcome.error is None:
             with self._noting_failure():
-                self.outcome.settings = self._child.receive(self._timeout)
+                loaded = self._child.receive(self._timeout)
+                self.outcome.settings, self.outcome.widths, self._is_driver = loaded
+                self._signal(signal.SIGSTOP)
 
     def run(self, number: int, prompts: list[Prompt]) -> None:
         if self.outcome.error is not None:
             return
         if number == 0:
             is_slow = self.name in _SLOW and prompts[0].samples > 1
-            prompts = warm_up(prompts[:1] if is_slow else prompts)
+            prompts = warm_up(prompts[:1] if is_slow else prompts, self._device)
         with self._noting_failure():
+            self._signal(signal.SIGCONT)
             self._child.send(prompts, self._timeout)
             result: Round = self._child.receive(self._timeout)
+            self._signal(signal.SIGSTOP)
             self.outcome.peak_bytes = max(self.outcome.peak_bytes, self._memory())
             if number:
                 self.outcome.rounds.append(result)
@@ -83,8 +95,15 @@ class _Lane:
     def _memory(self) -> int:
         if self._gpu:  # Allocators keep what they once took, so what is gone is their peak.
             return self._free_before - torch.cuda.mem_get_info(self._gpu)[0]
-        # llama-server is not charged for the Python that drives it.
-        return peak_resident_bytes(self._child.pid, itself=self.name != "llama-server")
+        return peak_resident_bytes(self._child.pid, itself=not self._is_driver)
+
+    def _signal(self, number: signal.Signals) -> None:
+        """Not to the whole group: its guard must stay awake, to end the rest if we are killed."""
+        with suppress(psutil.NoSuchProcess):
+            root = psutil.Process(self._child.pid)
+            for process in [root, *root.children(recursive=True)]:
+                with suppress(psutil.NoSuchProcess):
+                    process.send_signal(number)
 
     @contextmanager
     def _noting_failure(self) -> Iterator[None]:

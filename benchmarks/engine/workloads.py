@@ -6,9 +6,9 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple, Self
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SMOL_LARGE = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 TEMPERATURE = 0.8
 _KEPT_BEAMS = 4
-_WARM_UP_TOKENS = 256
 
 
 class Prompt(NamedTuple):
@@ -33,6 +33,7 @@ class Workload:
     samples: int
     new: tuple[int, int]
     steps: int = 1  # More make it a beam search, with `samples` beams.
+    model: str = SMOL
     shape: str | None = None  # It is for a GPU, and this model's shape with random weights.
 
     def __str__(self) -> str:
@@ -67,6 +68,9 @@ class Workload:
 WORKLOADS = {
     workload.name: workload
     for workload in (
+        Workload("one", 1, 0, own=(16, 16), samples=1, new=(48, 48), model=SMOL_LARGE),
+        Workload("vote", 1, 0, own=(128, 128), samples=8, new=(64, 64), model=SMOL_LARGE),
+        Workload("long", prompts=1, common=0, own=(100, 100), samples=8, new=(1536, 1536)),
         Workload("samples", prompts=4, common=576, own=(40, 48), samples=16, new=(64, 64)),
         Workload("batch", prompts=32, common=0, own=(56, 72), samples=1, new=(16, 128)),
         Workload("single", prompts=1, common=0, own=(115, 115), samples=1, new=(64, 64)),
@@ -78,9 +82,10 @@ WORKLOADS = {
 }
 
 
-def warm_up(prompts: list[Prompt]) -> list[Prompt]:
-    """A longer decode would warm nothing more."""
-    return [each._replace(new_tokens=min(each.new_tokens, _WARM_UP_TOKENS)) for each in prompts]
+def warm_up(prompts: list[Prompt], device: str) -> list[Prompt]:
+    """A longer decode would warm nothing more. A GPU has graphs to capture as the batch changes."""
+    most = 4 if device == "cpu" else 256
+    return [each._replace(new_tokens=min(each.new_tokens, most)) for each in prompts]
 
 
 def each_sample(prompts: list[Prompt]) -> list[Prompt]:

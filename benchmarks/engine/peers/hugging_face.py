@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from transformers import ContinuousBatchingConfig, GenerationConfig
 
-from benchmarks.engine.contender import Contender, Setup
+from benchmarks.engine.contender import Contender, Setup, Widths
 from benchmarks.engine.models import load_model
 from benchmarks.engine.workloads import TEMPERATURE, Completion, Prompt, Workload, each_sample
 
@@ -38,6 +38,7 @@ class Generate(Contender):
 
     def __init__(self, setup: Setup, workload: Workload) -> None:
         self._model = _load(setup)
+        self.widths = Widths.of(setup.dtype)
         chosen = _GENERATE.get(workload.name, {"rows": 64, "cache": "dynamic"})
         self._rows, self._cache = chosen["rows"], chosen["cache"]
         self.settings = f"{self._rows} rows a call, {self._cache} cache"
@@ -92,6 +93,7 @@ class GenerateBatch(Contender):
     def __init__(self, setup: Setup, workload: Workload) -> None:
         options = _GENERATE_BATCH if setup.device == "cpu" else {}
         self.settings = ", ".join(f"{key}={value}" for key, value in options.items()) or "defaults"
+        self.widths = Widths.of(setup.dtype)
         model = _load(setup)
         model.generation_config.eos_token_id = -1
         with torch.inference_mode():

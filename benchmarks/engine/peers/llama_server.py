@@ -9,49 +9,48 @@ from contextlib import closing, suppress
 from http.client import HTTPConnection
 from typing import Any
 
-from benchmarks.engine.contender import Contender, Setup
+from benchmarks.engine.contender import Contender, Setup, Widths
+from benchmarks.engine.peers.llama_files import gguf_file, plain_type
+from benchmarks.engine.peers.llama_flags import CHOICES, best_flags
 from benchmarks.engine.workloads import TEMPERATURE, Completion, Prompt, Workload
 
 _HOST = "127.0.0.1"
-
-# The fastest that we found on a CPU: the server's arguments, and how many prompts to send at once.
-_BEST = {
-    "samples": ("-np 16 -kvu -c 2048 -fa off -ctk {kv} -ctv {kv}", 1),
-    "batch": ("-np 32 -kvu -c 8192 -fa on", 32),
-    "single": ("-np 1 -c 512 -fa on", 1),
-    "queue": ("-np 64 -kvu -c 10240 -fa on", 64),
-    "gpu-samples": ("-np 256 -kvu -c 131072 -fa on", 16),
-}
+_WEIGHT_BYTES = {"F32": 4, "BF16": 2, "F16": 2, "Q8_0": 34 / 32}
+# Mapped weights could be dropped from memory while another contender runs, so they are copied.
+_ALWAYS = ("-cram", "0", "-lm", "none", "-fit", "off")
 
 
 class LlamaServer(Contender):
-    def __init__(self, setup: Setup, workload: Workload) -> None:
+    is_driver = True
+
+    def __init__(
+        self, setup: Setup, workload: Workload, kind: str | None = None, flags: str | None = None
+    ) -> None:
         if setup.llama_server is None:
             raise ValueError("Give its path with --llama-server.")
         version = subprocess.check_output(
             [setup.llama_server, "--version"], stderr=subprocess.STDOUT, text=True
         )
-        weights = setup.scratch / "model.gguf"
-        if not weights.exists():
-            from benchmarks.gguf_export import write_gguf
-
-            write_gguf(setup.model, weights, setup.dtype)
-
-        best, at_once = _BEST[workload.name]
-        best = best.format(kv="bf16" if setup.dtype == "bfloat16" else "f16")
+        kind = kind or plain_type(setup)
+        weights = gguf_file(setup, kind)
+        self.widths = Widths(_WEIGHT_BYTES[kind], kv=2)
+        best, why = best_flags(setup, workload.name, kind)
+        at_once = CHOICES[workload.name].at_once
         layers = "0" if setup.device == "cpu" else "999"
-        tuning = [*best.split(), "-cram", "0", "-t", str(setup.threads), "-ngl", layers]
+        tuning = [*(flags or best).split(), *_ALWAYS, "-t", str(setup.threads), "-ngl", layers]
         tuning += setup.llama_args
         build = next((line for line in version.splitlines() if line.startswith("version")), "")
-        self.settings = f"{' '.join(tuning)}, prompts sent {at_once} at a time, {build}"
+        self.settings = (
+            f"{kind}, {' '.join(tuning)} ({why}), prompts sent {at_once} at a time, {build}"
+        )
         self._senders = ThreadPoolExecutor(at_once)
         with socket.create_server((_HOST, 0)) as probe:
             self._port = probe.getsockname()[1]
         address = ["--host", _HOST, "--port", str(self._port)]
-        log = setup.scratch / "llama-server.log"
+        log = setup.scratch / f"llama-server-{kind}.log"
         with log.open("w") as output:  # The server is in our process group, and ends with it.
             command = [setup.llama_server, "-m", str(weights), *tuning, *address]
-            server = subprocess.Popen(command, stdout=output, stderr=output)
+            self._server = server = subprocess.Popen(command, stdout=output, stderr=output)
         while server.poll() is None:
             with suppress(OSError, RuntimeError):
                 self._ask("GET", "/health")
@@ -61,9 +60,22 @@ class LlamaServer(Contender):
         raise RuntimeError(f"The server exited with status {server.returncode}: {last_words}")
 
     def sample(self, prompts: list[Prompt]) -> list[Completion]:
-        return [each for made in self._senders.map(self._complete, prompts) for each in made]
+        return [each for made in self._senders.map(self._sample, prompts) for each in made]
 
-    def _complete(self, prompt: Prompt) -> list[Completion]:
+    def close(self) -> None:
+        self._server.kill()
+        self._server.wait()
+
+    def _sample(self, prompt: Prompt) -> list[Completion]:
+        replies = self.complete(prompt)
+        now = time.perf_counter()
+        # Streaming would slow it down, so the first token's time is counted back from the end.
+        return [
+            Completion(each["tokens"], now - each["timings"]["predicted_ms"] / 1000)
+            for each in replies
+        ]
+
+    def complete(self, prompt: Prompt) -> list[Any]:
         body = {
             "prompt": prompt.tokens,
             "n_cmpl": prompt.samples,
@@ -76,12 +88,7 @@ class LlamaServer(Contender):
             "response_fields": ["tokens", "timings"],
         }
         reply = self._ask("POST", "/completion", json.dumps(body))
-        now = time.perf_counter()
-        # Streaming would slow it down, so the first token's time is counted back from the end.
-        return [
-            Completion(each["tokens"], now - each["timings"]["predicted_ms"] / 1000)
-            for each in (reply if isinstance(reply, list) else [reply])
-        ]
+        return reply if isinstance(reply, list) else [reply]
 
     def _ask(self, method: str, path: str, body: str | None = None) -> Any:
         with closing(HTTPConnection(_HOST, self._port)) as connection:

@@ -4,7 +4,7 @@ import asyncio
 import reprlib
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Mapping
-from contextvars import Context
+from contextvars import Context, copy_context
 from itertools import islice
 from typing import Any
 
@@ -59,7 +59,7 @@ class FunctionWorker(Worker):
             return _as_result(task, await self._call(task))
         loop = asyncio.get_running_loop()
         reply = loop.create_future()
-        self._queue[reply] = task
+        self._queue[reply] = (task, copy_context())
         loop.call_soon(self._dispatch)  # Later, so that tasks yielded together share a batch.
         try:
             value, error = await reply
@@ -73,7 +73,7 @@ class FunctionWorker(Worker):
     def _reset(self) -> None:
         self._threads = Threads(self._slots or DEFAULT_THREADS)
         # A dict would get slower with each entry taken from its front.
-        self._queue: OrderedDict[asyncio.Future[Any], Any] = OrderedDict()
+        self._queue: OrderedDict[asyncio.Future[Any], tuple[Any, Context]] = OrderedDict()
         self._jobs: dict[asyncio.Task[None], list[asyncio.Future[Any]]] = {}
 
     async def _call(self, argument: Any) -> Any:
@@ -87,9 +87,8 @@ class FunctionWorker(Worker):
             replies = list(islice(wanted, self._batch_size or 1))
             if not replies:
                 return
-            tasks = [self._queue.pop(reply) for reply in replies]
-            # A fresh context, or the job would report its progress as some other task's.
-            job = asyncio.create_task(self._serve(tasks, replies), context=Context())
+            tasks, contexts = zip(*map(self._queue.pop, replies), strict=True)
+            job = asyncio.create_task(self._serve([*tasks], replies), context=_common(*contexts))
             self._jobs[job] = replies
             job.add_done_callback(self._free_slot)
 
@@ -118,6 +117,15 @@ class FunctionWorker(Worker):
         for reply, outcome in zip(replies, outcomes, strict=True):
             if not reply.done():
                 reply.set_result(outcome)
+
+
+def _common(first: Context, *others: Context) -> Context:
+    """The variables on which a batch's tasks agree, so that no caller's pass for another's."""
+    common = Context()
+    for variable, value in first.items():
+        if all(variable in other and other[variable] is value for other in others):
+            common.run(variable.set, value)
+    return common
 
 
 def _as_list(values: object, count: int) -> list[Any]:

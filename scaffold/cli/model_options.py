@@ -13,7 +13,7 @@ _OF_ONE_MODEL = {"tokenizer", "revision"}
 
 # These change no answer, or only in ways that the worker's fingerprint shows. Some hold secrets.
 _UNRECORDED = {
-    *("api_key", "max_concurrency", "max_retries", "timeout"),
+    *("api_key", "max_concurrency", "max_retries", "same_as", "timeout"),
     *("device", "dtype", "model_kwargs", "revision", "trust_remote_code"),
     *("batching", "kv_cache_tokens", "max_batch_size", "memory_fraction"),
     *("process", "tensor_parallel"),

@@ -1,19 +1,63 @@
 """Waits for the many requests of one `generate` or `generate_iter` call, on the caller's thread."""
 
+import asyncio
 import reprlib
 import threading
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Sized
-from queue import SimpleQueue
-from typing import Any
+from concurrent.futures import Future
+from typing import Any, Self
 
 from scaffold.core.base.errors import RequestCancelled, describe
-from scaffold.core.base.loop import logger
+from scaffold.core.base.loop import logger, refuse_on_loop
 from scaffold.core.progress_bar import progress_bar
-from scaffold.core.scheduler.handle import OnDone, ScaffoldingResult
+from scaffold.core.scheduler.handle import NESTING_HINT, OnDone, ScaffoldingResult
 from scaffold.core.scheduler.scheduler import Scheduler
 
 Submit = Callable[[list[Any], OnDone | None], list[ScaffoldingResult]]
+Steps = Generator[ScaffoldingResult | Future[ScaffoldingResult], None, None]
+"""Finished handles, and between them the futures that the reader must wait for."""
+
+
+class Results(Generator[ScaffoldingResult, None, None]):
+    """What `generate_iter` returns: a generator that `async for` can read too."""
+
+    def __init__(self, steps: Steps) -> None:
+        self._steps = steps
+
+    def send(self, value: None) -> ScaffoldingResult:
+        refuse_on_loop("generate_iter()", f"Use `async for`. {NESTING_HINT}")
+        while isinstance(step := next(self._steps), Future):
+            try:
+                step.result()
+            except BaseException:  # Ctrl-C
+                self.close()
+                raise
+        return step
+
+    def throw(self, error: Any, value: Any = None, traceback: Any = None) -> ScaffoldingResult:
+        self.close()
+        raise error
+
+    def close(self) -> None:
+        self._steps.close()
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> ScaffoldingResult:
+        while isinstance(step := next(self._steps, None), Future):
+            try:
+                await asyncio.wrap_future(step)
+            except BaseException:
+                self.close()
+                raise
+        if step is None:
+            raise StopAsyncIteration
+        return step
+
+    async def aclose(self) -> None:
+        self.close()
 
 
 def wait_for_all(
@@ -48,32 +92,42 @@ def iterate(
     window: int,
     ordered: bool,
     progress: bool | None,
-) -> Generator[ScaffoldingResult, None, None]:
+) -> Steps:
     """Yield finished handles, with at most `window` prompts read but not yet yielded."""
     source = iter(prompts)
-    in_order: deque[ScaffoldingResult] = deque()
-    arrived: SimpleQueue[ScaffoldingResult] = SimpleQueue()
+    # A turn is for its own request, or without `ordered` for whichever request ends next.
+    turns: deque[Future[ScaffoldingResult]] = deque()
+    open_turns: deque[Future[ScaffoldingResult]] = deque()
     owed: set[ScaffoldingResult] = set()
     reading, source_error, count = True, None, 0
+
+    def take_next_turn(handle: ScaffoldingResult) -> None:
+        open_turns.popleft().set_result(handle)
+
     try:
         with progress_bar(progress, len(prompts) if isinstance(prompts, Sized) else None) as show:
             while reading or owed:
                 if reading and len(owed) < window:
+                    turn: Future[ScaffoldingResult] = Future()
+                    turn.set_running_or_notify_cancel()  # A cancelled reader must not cancel it.
+                    if not ordered:
+                        open_turns.append(turn)
                     try:
-                        [handle] = submit([next(source)], None if ordered else arrived.put)
+                        on_done = turn.set_result if ordered else take_next_turn
+                        [handle] = submit([next(source)], on_done)
                     except StopIteration:
                         reading = False
                     except Exception as error:  # First deliver the work that is under way.
                         reading, source_error = False, error
                     else:
                         owed.add(handle)
-                        if ordered:
-                            in_order.append(handle)
+                        turns.append(turn)
                     # A slow source, such as a pipe, must not hold back what has finished.
-                    if not (in_order and in_order[0].done) and arrived.empty():
+                    if not (turns and turns[0].done()):
                         continue
-                handle = in_order.popleft() if ordered else arrived.get()
-                handle._wait(None)
+                if not turns[0].done():
+                    yield turns[0]
+                handle = turns.popleft().result()
                 owed.remove(handle)
                 _log_failure(handle)
                 count += 1

@@ -4,7 +4,7 @@ import asyncio
 import inspect
 import os
 import threading
-from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import Future
 from contextlib import AbstractContextManager, contextmanager
 from enum import Enum
@@ -25,6 +25,7 @@ from scaffold.core.scheduler.handle import NESTING_HINT, OnDone, ScaffoldingResu
 from scaffold.core.scheduler.scheduler import Scheduler
 
 if TYPE_CHECKING:
+    from scaffold.core.journal.checkpoints import Checkpoints
     from scaffold.core.journal.file import Journal
 
 OnePrompt = str | Mapping[str, Any] | Request | list[int] | list[Message] | list[dict[str, str]]
@@ -140,16 +141,16 @@ class ScaffoldingLlm:
         token_budget: int | None = None,
         progress: bool | None = None,
         **kwargs: Any,
-    ) -> Generator[ScaffoldingResult, None, None]:
+    ) -> batch.Results:
         """Like `generate` for many prompts, but lazy. Closing the iterator cancels the rest.
 
         It reads at most four times `max_parallel_requests` prompts ahead of what it has yielded.
+        Both `for` and `async for` work.
         """
-        loop.refuse_on_loop("generate_iter()", NESTING_HINT)
         submitter = self._submitter(seed, timeout, token_budget, kwargs)
         source = [prompts] if is_one_prompt(prompts) else prompts
 
-        def results() -> Generator[ScaffoldingResult, None, None]:
+        def steps() -> batch.Steps:
             with submitter() as submit:
                 yield from batch.iterate(
                     self._scheduler,
@@ -160,7 +161,7 @@ class ScaffoldingLlm:
                     progress=progress,
                 )
 
-        return results()
+        return batch.Results(steps())
 
     def generate_async(
         self,
@@ -232,6 +233,7 @@ class ScaffoldingLlm:
         self._check_open()
         settings = self._settings.override(seed=seed, timeout=timeout, token_budget=token_budget)
         scheduler, journal, seen_in_call = self._scheduler, self._journal, Occurrences()
+        recording = None if journal is None else (journal, _new_checkpoints())
 
         def make_handle(prompt: Any, on_done: OnDone | None, pin: Pin | None) -> ScaffoldingResult:
             own, has_seed, arguments = settings, seed is not None, kwargs
@@ -244,7 +246,7 @@ class ScaffoldingLlm:
             if own.seed is not None or journal is not None:
                 key = request_key(prompt, seen_in_call if has_seed else self._seen)
             request = Request(prompt, **arguments)
-            return ScaffoldingResult(scheduler, request, own, key, journal, stream, on_done, pin)
+            return ScaffoldingResult(scheduler, request, own, key, recording, stream, on_done, pin)
 
         def submit(
             pin: Pin | None, prompts: list[Any], on_done: OnDone | None
@@ -283,6 +285,12 @@ def _open_journal(path: str | os.PathLike[str]) -> "Journal":
     if not isinstance(path, str | os.PathLike):
         raise ConfigError(f"journal must be a path such as 'run.jsonl', not {path!r}.")
     return Journal(os.path.expanduser(path))
+
+
+def _new_checkpoints() -> "Checkpoints":
+    from scaffold.core.journal.checkpoints import Checkpoints
+
+    return Checkpoints()
 
 
 def _check_workers(workers: Any) -> dict[Tag, Worker]:

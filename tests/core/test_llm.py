@@ -324,3 +324,39 @@ def test_usage_and_trace_cover_the_whole_tree():
     assert big.startswith("  0.0 GenerationTask@big done")
     assert failed.startswith("  1.0 GenerationTask failed")
     assert failed.endswith("ValueError('fail')")
+
+
+@pytest.mark.parametrize(("ordered", "order"), [(True, "abc"), (False, "bca")])
+def test_async_for_reads_generate_iter_without_blocking(ordered, order):
+    async def main():
+        async def answer(task):
+            if task.prompt == "a":  # It ends only if the reader's loop goes on running.
+                await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(read.wait(), reader))
+            return task.prompt
+
+        reader, read, seen = asyncio.get_running_loop(), asyncio.Event(), ""
+        async with ScaffoldingLlm(echo, FunctionWorker(answer), timeout=30) as llm:
+            if ordered:
+                reader.call_soon(read.set)
+            async for result in llm.generate_iter(list("abc"), ordered=ordered):
+                seen += result.text
+                if len(seen) == 2:
+                    read.set()
+        return seen
+
+    assert asyncio.run(main()) == order
+
+
+@pytest.mark.parametrize("how", ["aclose", "cancel"])
+def test_leaving_an_async_for_cancels_the_rest(llm, worker, how):
+    async def main():
+        assert (await anext(results)).text == "a"
+        if how == "aclose":
+            await results.aclose()
+        else:
+            with pytest.raises(TimeoutError):
+                await asyncio.wait_for(anext(results), 0.01)
+
+    results = llm.generate_iter(["hang", "a@3"], ordered=False)
+    asyncio.run(main())
+    eventually(lambda: worker.cancelled == ["hang"])

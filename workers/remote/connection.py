@@ -64,7 +64,7 @@ class Connection:
         self._lacks_key = keys.vendor is not None and not self._key and client is None
         self._given = client
         self.is_openai = keys.vendor is not None and keys.vendor.server == "openai"
-        self.name = str(self._url.copy_with(userinfo=b"", query=None)).rstrip("/")
+        self.name = address_of(str(self._url))
         self.keep_alive = True
         self.needs_v1 = False
         if not (self._key.isascii() and self._key.isprintable()):
@@ -232,6 +232,11 @@ def _close_forgotten(client: openai.AsyncOpenAI, loop: asyncio.AbstractEventLoop
         closing = asyncio.run_coroutine_threadsafe(client.close(), loop)
         if threading.current_thread() is threading.main_thread():  # The process may be ending.
             concurrent.futures.wait([closing], timeout=1)
+
+
+def address_of(url: str) -> str:
+    """The URL without its login and its query, which may hold keys."""
+    return str(_parse_url(url).copy_with(userinfo=b"", query=None)).rstrip("/")
 
 
 def _parse_url(text: str) -> httpx2.URL:

@@ -8,6 +8,7 @@ the retries.
 """
 
 import asyncio
+import copy
 import logging
 from collections.abc import AsyncGenerator, AsyncIterator, Mapping
 from contextlib import aclosing, asynccontextmanager
@@ -27,9 +28,10 @@ from scaffold.core.contracts.tasks import (
     check_sampling,
     with_defaults,
 )
-from scaffold.core.contracts.worker import Worker
+from scaffold.core.contracts.worker import Lifecycle, Worker
 from scaffold.workers.remote import request
-from scaffold.workers.remote.connection import Connection, Json
+from scaffold.workers.remote.checkpoint import checkpoint_in
+from scaffold.workers.remote.connection import Connection, Json, address_of
 from scaffold.workers.remote.errors import Expired, NotFound, Refused, Transient
 from scaffold.workers.remote.llama_cpp import LlamaSampling
 from scaffold.workers.remote.ollama import Ollama
@@ -42,6 +44,16 @@ from scaffold.workers.remote.vocabulary import Vocabulary
 from scaffold.workers.shared.resume import Items, Resumable
 
 logger = logging.getLogger("scaffold")
+
+_LISTING_SECONDS = 3.0  # The longest that a replay waits for a server that may be gone.
+
+
+def _earlier_address(url: object) -> str:
+    if not isinstance(url, str) or not url.startswith(("http://", "https://")):
+        raise ConfigError(
+            "same_as must be the model's earlier address, such as http://host:8000/v1."
+        )
+    return address_of(url)
 
 
 class OpenAIWorker(Worker):
@@ -57,6 +69,7 @@ class OpenAIWorker(Worker):
         max_retries: How often to try again after a fault that may pass.
         client: An `openai.AsyncOpenAI` of your own, in place of `base_url` and `api_key`.
         server: The kind of server, such as "vllm". By default its list of models tells.
+        same_as: The address at which this model was served when a journal or an output was begun.
     """
 
     def __init__(
@@ -71,6 +84,7 @@ class OpenAIWorker(Worker):
         max_retries: int = 2,
         client: openai.AsyncOpenAI | None = None,
         server: str | None = None,
+        same_as: str | None = None,
     ) -> None:
         if not isinstance(model, str) or not model:
             raise ConfigError(f"model must be the server's name for a model, not {model!r}.")
@@ -84,6 +98,7 @@ class OpenAIWorker(Worker):
         self._model = model
         self._connection = Connection(base_url, api_key, client)
         self._server = server or ("openai" if self._connection.is_openai else None)
+        self._same_as = None if same_as is None else _earlier_address(same_as)
         self._max_concurrency = max_concurrency
         self._timeout = timeout
         self._max_retries = max_retries
@@ -91,7 +106,26 @@ class OpenAIWorker(Worker):
 
     @property
     def fingerprint(self) -> str:
-        return f"{self._model} at {self._connection.name}"
+        return f"{self._model} at {self._same_as or self._connection.name}"
+
+    async def _checkpoints(self) -> dict[str, str] | None:
+        connection = self._connection
+        if connection.is_openai or self._same_as == connection.name:
+            return {}
+        # A start would keep trying a server that is down, though a replay does not need it.
+        if is_borrowed := not Lifecycle.of(self).ready:
+            connection = copy.copy(connection)
+            connection.open(None)
+        try:
+            async with asyncio.timeout(_LISTING_SECONDS):
+                checkpoint = checkpoint_in(await connection.fetch("/models"), self._model)
+        except (WorkerError, TimeoutError) as error:
+            may_pass = isinstance(error, Transient) and error.status != 500
+            return None if may_pass or isinstance(error, TimeoutError) else {}
+        finally:
+            if is_borrowed:
+                await connection.close()
+        return {f"{self._model} at {connection.name}": checkpoint} if checkpoint else {}
 
     async def start(self) -> None:
         self._slots = asyncio.Semaphore(self._max_concurrency)

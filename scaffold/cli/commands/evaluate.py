@@ -95,7 +95,9 @@ def _measure(
             # Only its own workers, so that it resumes beside a new method that brings another.
             own = {tag: worker for tag, worker in workers.items() if method.may_use(tag)}
             settings = run_settings(method.options, own, method=method.spec, n=method.width)
-            outputs[_label(method)] = Output(folder / _file_name(method), prompts, settings, names)
+            outputs[_label(method)] = Output(
+                folder / _file_name(method), prompts, settings, names, own.values()
+            )
     lines = []
     for method in methods:
         label, grader, started = _label(method), Grader(key), time.monotonic()

@@ -53,7 +53,8 @@ def run(
         workers = stack.enter_context(open_workers(options))
         out = None
         if output is not None:
-            out = Output(output, prompts, run_settings(options, workers, method=method, n=n), names)
+            settings = run_settings(options, workers, method=method, n=n)
+            out = Output(output, prompts, settings, names, workers.values())
             journal = out.journal
         llm = stack.enter_context(
             open_llm(options, chosen.controller, workers, chosen.worker_defaults, journal)

@@ -60,6 +60,10 @@ class Worker(ABC):
             result = worker._review(task, result)
         return result
 
+    async def _checkpoints(self) -> dict[str, str] | None:
+        """What a server shows of its weights, by model and address. None if it does not answer."""
+        return {}
+
     def _pooled_workers(self) -> Iterable["Worker"]:
         return ()
 

@@ -3,18 +3,24 @@
 import secrets
 import time
 from collections import defaultdict
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass
 from typing import Any, TypeGuard, cast
 
 from scaffold.core.base.plain import NotJson, plain
 from scaffold.core.contracts.request import Path, Settings
+from scaffold.core.contracts.results import Generation
 from scaffold.core.contracts.tasks import CallTask, GenerationTask, Task, tag_name
-from scaffold.core.contracts.tokens import Token
+from scaffold.core.contracts.tokens import NO_TOKENS, TokenArray
 from scaffold.core.contracts.worker import HOW_TO_NAME, Worker, as_name, culprit_in
 from scaffold.core.journal import codec
+from scaffold.core.journal.checkpoints import Checkpoints, Marks, changed
+from scaffold.core.journal.columns import dump_tokens, load_tokens
 from scaffold.core.journal.file import Journal
+from scaffold.core.journal.hashes import Hashes
+from scaffold.core.journal.prompt_ids import PromptIds
 from scaffold.core.journal.records import End, Record, Reference, Start, TaskEnd
 from scaffold.core.journal.turns import UNRECORDED, Turns
+from scaffold.core.trace.repeats import PROMPT_IDS, Repeats
 from scaffold.core.trace.snapshot import outline, snapshot
 from scaffold.core.trace.tree import Trace
 
@@ -31,7 +37,8 @@ class Entry:
     record: TaskEnd | None = None  # The result to replay, or else an earlier cancellation.
     replays: bool = False
     result: Any = None
-    tokens: list[Token] = field(default_factory=list)  # Those that `stop_when` saw.
+    tokens: TokenArray | None = None  # Those that `stop_when` saw.
+    checkpoints: Marks | None = None  # Those behind the worker as the task was sent.
 
     @property
     def runs_again(self) -> bool:
@@ -41,7 +48,13 @@ class Entry:
 
 class Attempt:
     def __init__(
-        self, journal: Journal, request: str, prompt: Any, settings: Settings, root: Trace
+        self,
+        journal: Journal,
+        checkpoints: Checkpoints,
+        request: str,
+        prompt: Any,
+        settings: Settings,
+        root: Trace,
     ) -> None:
         journal.append()  # While the disk is full, start no work that could not be kept.
         self._journal: Journal | None = journal
@@ -49,9 +62,17 @@ class Attempt:
         self._id = secrets.token_hex(6)
         self._earlier: dict[str, list[tuple[int, TaskEnd]]] = defaultdict(list)
         self._ends: set[str] = set()
+        self._paths: set[Path] = set()  # Those of the earlier tasks.
+        self._checkpoints = checkpoints
+        self._marks: dict[str, str] = {}  # The latest checkpoints that are known.
+        self._hashes, self._prompt_ids, self._repeats = Hashes(), PromptIds(), Repeats()
+        self._keys: dict[Path, str] = {}  # Of the tasks that this attempt has written.
         for order, record in enumerate(journal.records(request)):
             if record["type"] == "task":
                 self._earlier[record["key"]].append((order, record))
+                self._paths.add(tuple(record["path"]))
+                self._marks |= record.get("checkpoints", {})
+                self._prompt_ids.add(record)
             elif record["type"] == "end":
                 self._ends.add(record["digest"])
         self.turns = Turns() if self._earlier else None
@@ -68,16 +89,27 @@ class Attempt:
             settings={name: value for name, value in asdict(settings).items() if value is not None},
         )
 
+    async def check_server(self, worker: Worker) -> None:
+        """Before a look-up: learn whether the recorded checkpoints are still served."""
+        if self._marks:
+            self._marks.update(await self._checkpoints.of(worker, insist=False))
+
+    async def note_server(self, entry: Entry) -> None:
+        """Before a task is sent: learn which checkpoints will answer it."""
+        entry.checkpoints = await self._checkpoints.of(entry.worker, insist=True)
+
     def look_up(self, path: Path, task: Task[Any], worker: Worker) -> Entry:
         entry = self._entry(path, task, worker)
         if culprit := culprit_in(str(entry.fingerprint)):
             self._warn_of_worker(task, culprit)
             return entry
         for order, record in self._earlier.get(entry.key, ()):
-            if record["status"] == "cancelled":
+            if changed(record.get("checkpoints", {}), self._marks):
+                self._warn_of_checkpoint(task)
+            elif record["status"] == "cancelled":
                 entry.stopped, entry.record = order, record
             elif record.get("replayable"):
-                if _load(entry, task, record):
+                if self._load(entry, task, record):
                     entry.order, entry.record, entry.replays = order, record, True
                     break
             elif record["status"] == "done" or isinstance(task, CallTask) or _is_refused(task):
@@ -95,8 +127,11 @@ class Attempt:
         if entry.runs_again or (trace.worker_tag is None and not refused):
             return
         node = snapshot(trace, self._root.started, self._prompt)
+        self._repeats.cut_task(node)
         head = {"type": "task", "request": self._request, "attempt": self._id, "key": entry.key}
         record = cast(TaskEnd, head | node)
+        if entry.checkpoints:
+            record["checkpoints"] = dict(entry.checkpoints)
         # If the weights changed meanwhile, nobody knows which ones gave this result.
         if trace.status == "done" and trace.task and entry.fingerprint == entry.worker.fingerprint:
             try:
@@ -105,16 +140,20 @@ class Attempt:
                 self._warn(trace.name, error)
             else:
                 record["replayable"] = True
-                if _is_watched(trace.task) and entry.tokens != trace.result.logprobs:
-                    record["watched"] = [t.model_dump(exclude_defaults=True) for t in entry.tokens]
-        self._written_by[trace.path] = self._id
+                watched = entry.tokens if _is_watched(trace.task) else None
+                if watched and watched != trace.result.logprobs:
+                    record["watched"] = dump_tokens(watched)
+                if type(trace.result) is Generation and trace.result.prompt_token_ids:
+                    self._cut_ids(record)
+        self._written_by[trace.path], self._keys[trace.path] = self._id, entry.key
         self._append(record)
 
     def end(self) -> None:
         """Write the request's tree and output, unless an earlier attempt ended the same way."""
         try:
-            nodes = [self._node(trace) for trace in self._root.walk()]
-            outcome = [nodes[0].get(name) for name in ("name", "result", "error")]
+            root, *others = self._root.walk()
+            top = self._node(root)
+            outcome = [top.get(name) for name in ("name", "result", "error")]
             digest = codec.digest([sorted(self._done), outcome])
             interrupted = self._root.status == "cancelled" and self._ends
             if self._start is None or not (digest in self._ends or interrupted):
@@ -124,7 +163,7 @@ class Attempt:
                         request=self._request,
                         attempt=self._id,
                         digest=digest,
-                        nodes=nodes,
+                        nodes=[top, *map(self._node, others)],
                     )
                 )
         finally:
@@ -134,16 +173,47 @@ class Attempt:
         if not isinstance(task, CallTask):
             fingerprint = worker.fingerprint
             try:
-                key = codec.task_key(path, task, as_name(str(fingerprint)))
+                name = as_name(str(fingerprint))
+                key = codec.task_key(path, task, name, self._hashes)
+                if key not in self._earlier and path in self._paths:
+                    older = codec.task_key(path, task, name, None)
+                    key = older if older in self._earlier else key
                 return Entry(worker, key, fingerprint)
             except NotJson as error:
                 self._warn(type(task).__name__, error)
         return Entry(worker, codec.digest([path, type(task).__name__]), None)
 
+    def _load(self, entry: Entry, task: Task[Any], record: TaskEnd) -> bool:
+        """Put the recorded result into the entry, if it is still the task's result."""
+        try:
+            result = codec.load_result(task, record.get("result"))
+            if "ids_from" in record and isinstance(result, Generation):
+                result = result.model_copy(update={PROMPT_IDS: self._prompt_ids.of(record)})
+            result = entry.worker._review(task, result)
+            tokens = load_tokens(record["watched"]) if "watched" in record else NO_TOKENS
+        except ValueError:
+            return False
+        if _is_watched(task) and not codec.cuts_alike(
+            task, tokens or result.logprobs or [], result
+        ):
+            return False
+        entry.result = result
+        return True
+
+    def _cut_ids(self, record: TaskEnd) -> None:
+        result = record["result"]
+        result[PROMPT_IDS] = self._repeats.cut_ids(record, result[PROMPT_IDS])
+        if repeat := record.get("repeats", {}).get(PROMPT_IDS):
+            record["ids_from"] = self._keys[tuple(repeat["path"])]
+        if self._earlier:
+            self._prompt_ids.add(record)
+
     def _node(self, trace: Trace) -> Reference:
         origin = self._root.started
         if trace.path not in self._written_by:
-            return cast(Reference, snapshot(trace, origin, self._prompt))
+            node = snapshot(trace, origin, self._prompt)
+            self._repeats.cut_task(node)
+            return cast(Reference, node)
         return cast(Reference, {**outline(trace, origin), "attempt": self._written_by[trace.path]})
 
     def _append(self, record: Record) -> None:
@@ -159,6 +229,15 @@ class Attempt:
                 f"The journal replays nothing of the worker for {tag!r}, since it cannot tell "
                 f"whether {culprit} has changed. To allow replay, name the worker: "
                 f"{HOW_TO_NAME.format('v1')}. Change the name whenever its answers would change.",
+            )
+
+    def _warn_of_checkpoint(self, task: Task[Any]) -> None:
+        if self._journal is not None:
+            tag = tag_name(task.worker_tag)
+            self._journal.warn_once(
+                f"checkpoint {tag}",
+                f"The journal has answers from another checkpoint than the server of the {tag!r} "
+                "worker has now. Those answers are kept, but not replayed.",
             )
 
     def _warn(self, name: str, error: NotJson) -> None:
@@ -177,16 +256,3 @@ def _is_refused(task: Task[Any] | None) -> bool:
 
 def _is_watched(task: Task[Any]) -> TypeGuard[GenerationTask]:
     return isinstance(task, GenerationTask) and task.stop_when is not None
-
-
-def _load(entry: Entry, task: Task[Any], record: TaskEnd) -> bool:
-    """Put the recorded result into the entry, if it is still the task's result."""
-    try:
-        result = entry.worker._review(task, codec.load_result(task, record.get("result")))
-        tokens = [Token.model_validate(token) for token in record.get("watched", ())]
-    except ValueError:
-        return False
-    if _is_watched(task) and not codec.cuts_alike(task, tokens or result.logprobs or [], result):
-        return False
-    entry.result = result
-    return True

@@ -12,19 +12,24 @@ from scaffold.core.base.plain import NotJson, plain
 from scaffold.core.contracts.request import Path
 from scaffold.core.contracts.results import Generation, Reward, Score
 from scaffold.core.contracts.tasks import GenerationTask, Task, tag_name
-from scaffold.core.contracts.tokens import Token
+from scaffold.core.contracts.tokens import Token, TokenArray
 from scaffold.core.contracts.tools import json_schema_of, tool_schema
 from scaffold.core.identity.watchers import own_copy
+from scaffold.core.journal.columns import dump_tokens, load_tokens
+from scaffold.core.journal.hashes import Hashes
+
+_GROWING = frozenset({"prompt", "prefix", "response", "steps", "continuation"})
 
 
 def digest(data: object) -> str:
     return hashlib.blake2b(json.dumps(data).encode(), digest_size=16).hexdigest()
 
 
-def task_key(path: Path, task: Task[Any], fingerprint: str) -> str:
+def task_key(path: Path, task: Task[Any], fingerprint: str, hashes: Hashes | None) -> str:
     """A hash of all that decides a task's result. Raises `NotJson`.
 
-    Unset fields are left out, so that a field added in a later release changes no key.
+    Unset fields are left out, so that a field added in a later release changes no key. Without
+    `hashes` the key is that of version 1, which differs only for a task with a long field.
     """
     fields = {name: value for name, value in task if value is not None}
     fields["worker_tag"] = tag_name(task.worker_tag)
@@ -35,6 +40,8 @@ def task_key(path: Path, task: Task[Any], fingerprint: str) -> str:
             fields["json_schema"] = json_schema_of(task.json_schema)
         if task.stop_when is not None:
             fields["stop_when"] = True  # `cuts_alike` compares watchers.
+    if hashes is not None:
+        fields |= {name: hashes.condense(fields[name]) for name in _GROWING & fields.keys()}
     return digest([path, type(task).__name__, sorted(plain(fields).items()), str(fingerprint)])
 
 
@@ -49,7 +56,11 @@ def dump_result(task: Task[Any], result: Any) -> Any:
     """The result as data from which `load_result` makes its equal. Raises `NotJson`."""
     if type(result) in (Generation, Reward, Score) and type(result) is _result_type(type(task)):
         same_text = type(result) is Generation and result.raw_text == result.text
-        return result.model_dump(exclude_defaults=True, exclude={"raw_text"} if same_text else None)
+        apart = {"logprobs", "raw_text"} if same_text else {"logprobs"}
+        fields = result.model_dump(exclude_defaults=True, exclude=apart)
+        if (tokens := getattr(result, "logprobs", None)) is not None:
+            fields["logprobs"] = dump_tokens(TokenArray.of(tokens))
+        return fields
     data = plain(result)
     try:
         copied = load_result(task, json.loads(json.dumps(data)))
@@ -62,6 +73,9 @@ def dump_result(task: Task[Any], result: Any) -> Any:
 
 def load_result(task: Task[Any], data: Any) -> Any:
     """Raises `ValueError` if the result's class no longer fits the data."""
+    has_tokens = _result_type(type(task)) in (Generation, Score) and isinstance(data, dict)
+    if has_tokens and data.get("logprobs") is not None:
+        data = data | {"logprobs": load_tokens(data["logprobs"])}
     return _adapter(type(task)).validate_python(data)
 
 

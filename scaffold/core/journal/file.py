@@ -22,6 +22,7 @@ from scaffold.core.journal.records import FORMAT, VERSION, Record, from_line, to
 _HEADER = to_line({"format": FORMAT, "version": VERSION})
 # Opening reads no more of a line than this, which is many times faster than parsing it.
 _REQUEST = re.compile(rb'"request":\s*"([\w-]+)"')
+_OLDER = re.compile(rb'"version":\s*(1)\b')
 # Windows forbids reading a locked byte, so the lock is on one that no journal reaches.
 _LOCKED_BYTE = 1 << 40
 SYNC_SECONDS = 2.0
@@ -38,6 +39,7 @@ class JournalReader:
         self.path = Path(path)
         self._size = 0  # Where the last whole line ends.
         self._warned: set[str] = set()
+        self._older_at: int | None = None  # Where the header says that the version is 1.
         try:
             if self.path.exists() and not self.path.is_file():
                 raise ConfigError(f"The journal {self.path} must be a regular file.")
@@ -82,7 +84,8 @@ class JournalReader:
         self._file.seek(0)
         with open(self._file.fileno(), "rb", closefd=False) as lines:
             header = lines.readline(4096)
-            if header != _HEADER and _HEADER.startswith(header):  # Empty, or torn.
+            if not header.endswith(b"\n") and _HEADER.startswith(header.replace(b"1", b"2")):
+                # Empty, or torn.
                 return
             self._check_header(header)
             self._size = len(header)
@@ -99,10 +102,12 @@ class JournalReader:
                 f"{self.path} is not a journal: its first line is not a journal's header. "
                 "The file was left as it is."
             )
-        if version != VERSION:
+        if older := _OLDER.search(line):
+            self._older_at = older.start(1)
+        if version not in (1, VERSION):
             raise ConfigError(
                 f"The journal {self.path} has format version {version!r}, and this release reads "
-                f"version {VERSION}. Upgrade scaffold, or use another file."
+                f"versions 1 and {VERSION}. Upgrade scaffold, or use another file."
             )
 
     def _scan(self, lines: Iterator[bytes]) -> Iterator[tuple[str, int, int]]:
@@ -140,6 +145,7 @@ class Journal(JournalReader):
         self._unwritten.extend((record["request"], to_line(record)) for record in records)
         try:
             while self._unwritten:
+                self._upgrade()
                 request, line = self._unwritten[0]
                 start = self._write(line)
                 self._unwritten.popleft()
@@ -179,6 +185,14 @@ class Journal(JournalReader):
             target=_keep_synced, args=(self._file, closed), name="scaffold-journal", daemon=True
         )
         self._syncer.start()
+
+    def _upgrade(self) -> None:
+        """Raise an old header's version, or its own release would misread the lines to come."""
+        if self._older_at is not None:
+            with self.path.open("r+b") as file:  # Our own handle can only append.
+                file.seek(self._older_at)
+                file.write(str(VERSION).encode())
+            self._older_at = None
 
     def _lock(self, undo: contextlib.ExitStack) -> None:
         """The system drops this lock with the process, so a crash leaves nothing to clean up."""

@@ -16,7 +16,7 @@ from scaffold.core.base.plain import plain
 from scaffold.core.trace.snapshot import Node
 
 FORMAT = "scaffold-journal"
-VERSION = 1
+VERSION = 2
 
 
 class _Record(TypedDict):
@@ -36,7 +36,9 @@ class TaskEnd(_Record, Node):
     type: Literal["task"]
     key: str
     replayable: NotRequired[bool]
-    watched: NotRequired[list[dict[str, Any]]]
+    watched: NotRequired[dict[str, Any] | list[dict[str, Any]]]
+    ids_from: NotRequired[str]
+    checkpoints: NotRequired[dict[str, str]]
 
 
 class Reference(Node):

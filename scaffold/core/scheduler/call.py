@@ -4,7 +4,6 @@ import asyncio
 import reprlib
 from collections.abc import Iterable
 from contextlib import suppress
-from contextvars import Context
 from typing import TYPE_CHECKING, Any
 
 from scaffold.core.base.errors import BudgetExceeded, ConfigError, WorkerError
@@ -24,7 +23,7 @@ from scaffold.core.contracts.tasks import (
 from scaffold.core.contracts.worker import Lifecycle, Worker, start_worker
 from scaffold.core.identity.starting import learns_at_start
 from scaffold.core.scheduler.frame import Frame, Parent
-from scaffold.core.scheduler.streaming import stream
+from scaffold.core.scheduler.streaming import Gathered, stream
 from scaffold.core.trace.tree import Trace, end_trace
 
 if TYPE_CHECKING:
@@ -86,8 +85,7 @@ class Call(Frame):
         return ()
 
     def _launch(self) -> None:
-        # A fresh context, or the job would inherit the variables of whichever job woke the run.
-        self.job = asyncio.Task(self._job(), loop=self.run.loop, context=Context())
+        self.job = asyncio.Task(self._job(), loop=self.run.loop, context=self.context)
         self.run.calls.add(self)
         if self.run.turns is not None:
             self.run.turns.expect(self)
@@ -124,6 +122,8 @@ class Call(Frame):
             await start_worker(worker)
             task = self._look_up(worker)
         else:
+            if run.attempt is not None:
+                await run.attempt.check_server(worker)
             task = await self._look_up_unstarted(worker)
         if run.turns is None or self.entry is None:
             result = await self._send(task, tag, worker, progress)
@@ -164,11 +164,15 @@ class Call(Frame):
                 task = self._look_up(worker)
                 if self.entry is not None and self.entry.replays:
                     return self._replay(task, tag, self.entry)
+        if self.run.attempt is not None and self.entry is not None:
+            await self.run.attempt.note_server(self.entry)
         self._announce(task, tag)
         streams = self.run.streams
         if isinstance(task, GenerationTask) and (streams or task.stop_when is not None):
-            tokens = [] if self.entry is None else self.entry.tokens
+            tokens = Gathered()
             result = await stream(worker, task, progress, self._show if streams else None, tokens)
+            if self.entry is not None:
+                self.entry.tokens = tokens.array()
         else:
             result = await worker.run_task(task)
         self.trace.usage = self._usage_of(result, progress)

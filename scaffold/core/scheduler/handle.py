@@ -5,6 +5,7 @@ import threading
 from collections import defaultdict
 from collections.abc import AsyncIterator, Callable, Generator, Iterator, Mapping
 from contextlib import contextmanager, suppress
+from contextvars import copy_context
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 from scaffold.core.base.errors import ConfigError
@@ -16,6 +17,7 @@ from scaffold.core.trace.tree import Trace
 
 if TYPE_CHECKING:
     from scaffold.core.identity.pins import Pin
+    from scaffold.core.journal.checkpoints import Checkpoints
     from scaffold.core.journal.file import Journal
     from scaffold.core.scheduler.scheduler import Scheduler
 
@@ -35,8 +37,9 @@ class ScaffoldingResult:
     """The handle of a request. `ScaffoldingLlm` makes these; its underscored parts are for it."""
 
     __slots__ = (  # noqa: RUF023
-        "request", "_scheduler", "_settings", "_key", "_journal", "_chunks", "_on_done", "_wakers",
-        "_done", "_output", "_error", "_trace", "_collections", "_pin", "__weakref__",
+        "request", "_scheduler", "_settings", "_key", "_recording", "_chunks", "_on_done",
+        "_wakers", "_done", "_output", "_error", "_trace", "_collections", "_pin", "_context",
+        "__weakref__",
     )  # fmt: skip
 
     def __init__(
@@ -45,7 +48,7 @@ class ScaffoldingResult:
         request: Request,
         settings: Settings,
         key: str,
-        journal: "Journal | None",
+        recording: "tuple[Journal, Checkpoints] | None",
         stream: bool,
         on_done: OnDone | None,
         pin: "Pin | None",
@@ -55,7 +58,8 @@ class ScaffoldingResult:
         self._scheduler = scheduler
         self._settings = settings
         self._key = key
-        self._journal = journal
+        self._recording = recording
+        self._context = copy_context()  # The caller's, since a handle is made where it calls.
         self._chunks: list[Chunk] | None = [] if stream else None
         self._on_done = on_done
         self._wakers: list[Callable[[], object]] = []
@@ -207,7 +211,7 @@ class ScaffoldingResult:
         self._wake()
 
     def _resolve(self, output: Any, error: BaseException | None) -> None:
-        self._journal = None  # Or a kept result would keep the file locked.
+        self._recording = None  # Or a kept result would keep the file locked.
         pin, self._pin = self._pin, None
         if pin is not None:
             pin.count(-1)  # Before a waiter wakes, whose changes would pass for the worker's own.

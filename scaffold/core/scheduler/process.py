@@ -52,7 +52,10 @@ class Process(Frame):
             return
         self.child = None
         try:
-            item = self.generator.send(value) if error is None else self.generator.throw(error)
+            if error is None:
+                item = self.context.run(self.generator.send, value)
+            else:
+                item = self.context.run(self.generator.throw, error)
         except StopIteration as stop:
             self._end(stop.value, None)
         except BaseException as failure:  # Even sys.exit fails this request alone.
@@ -62,7 +65,7 @@ class Process(Frame):
 
     def close(self) -> Iterable[Frame]:
         end_trace(self.trace, "cancelled", None, None)
-        _close_generator(self.generator)
+        self.context.run(_close_generator, self.generator)
         child, self.child = self.child, None
         return () if child is None else (child,)
 
@@ -163,7 +166,7 @@ class Fork(Frame):
         if self.spec.until is None:
             return
         try:
-            verdict = self.spec.until(self.results)
+            verdict = self.context.run(self.spec.until, self.results)
         except BaseException as error:
             self._end(error)
             return

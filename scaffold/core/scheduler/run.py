@@ -29,7 +29,7 @@ GRACE_SECONDS = 2.0
 class Run:
     __slots__ = (  # noqa: RUF023
         "scheduler", "loop", "handle", "settings", "key", "streams", "budget", "collections",
-        "calls", "attempt", "turns", "_steps", "_root", "_outcome", "_timer",
+        "context", "calls", "attempt", "turns", "_steps", "_root", "_outcome", "_timer",
     )  # fmt: skip
 
     def __init__(self, scheduler: "Scheduler", handle: ScaffoldingResult) -> None:
@@ -38,6 +38,7 @@ class Run:
         self.handle = handle
         self.settings = settings = handle._settings
         self.key = handle._key
+        self.context = handle._context
         self.streams = handle._chunks is not None
         self.budget = None if settings.token_budget is None else Budget(settings.token_budget)
         self.collections: dict[str, TaskCollection] = {}
@@ -58,7 +59,7 @@ class Run:
                 self.collections[name] = factory()
             if self.scheduler.output_collections:
                 self.handle._collections = self.collections
-            generator = controller(request.prompt, **request.kwargs)
+            generator = self.context.run(controller, request.prompt, **request.kwargs)
             if not isinstance(generator, GeneratorType):
                 raise ConfigError(
                     f"{trace.name} returned {reprlib.repr(generator)} without yielding. "
@@ -114,11 +115,11 @@ class Run:
         self._drain()
 
     def _begin_attempt(self, trace: Trace) -> None:
-        journal, prompt = self.handle._journal, self.handle.request.prompt
-        if journal is not None:
+        recording, prompt = self.handle._recording, self.handle.request.prompt
+        if recording is not None:
             from scaffold.core.journal.attempt import Attempt
 
-            self.attempt = Attempt(journal, self.key, prompt, self.settings, trace)
+            self.attempt = Attempt(*recording, self.key, prompt, self.settings, trace)
             self.turns = self.attempt.turns
 
     def _drain(self) -> None:

@@ -10,9 +10,31 @@ from scaffold.core.base.errors import WorkerError
 from scaffold.core.contracts.progress import Progress
 from scaffold.core.contracts.results import Generation
 from scaffold.core.contracts.tasks import GenerationTask
-from scaffold.core.contracts.tokens import Token
+from scaffold.core.contracts.tokens import Token, TokenArray
 from scaffold.core.contracts.worker import Worker
 from scaffold.core.identity.watchers import own_copy
+
+_PART = 64
+
+
+class Gathered:
+    """A stream's tokens. Only the last few are objects, and the others are in arrays."""
+
+    def __init__(self) -> None:
+        self._parts: list[TokenArray] = []
+        self._loose: list[Token] = []
+
+    def add(self, token: Token) -> None:
+        self._loose.append(token)
+        if len(self._loose) == _PART:
+            self._parts.append(TokenArray.of(self._loose))
+            self._loose = []
+
+    def array(self) -> TokenArray:
+        if self._loose or len(self._parts) != 1:
+            self._parts = [TokenArray.joined([*self._parts, TokenArray.of(self._loose)])]
+            self._loose = []
+        return self._parts[0]
 
 
 async def stream(
@@ -20,14 +42,17 @@ async def stream(
     task: GenerationTask,
     progress: Progress,
     show: Callable[[str], None] | None,
-    tokens: list[Token],
+    tokens: Gathered,
 ) -> Any:
-    """Run the task token by token, adding each to `tokens`, and return its result."""
+    """Run the task token by token, and return its result. `tokens` gets those that are watched."""
     watcher = own_copy(task.stop_when)
-    started = monotonic()
+    started, count = monotonic(), 0
 
     def is_last(token: Token) -> bool:
-        tokens.append(token)
+        nonlocal count
+        count += 1
+        if watcher is not None:
+            tokens.add(token)
         if progress.time_to_first_token is None:
             progress.time_to_first_token = monotonic() - started
         if show is not None and token.text:
@@ -39,7 +64,7 @@ async def stream(
         async for item in items:
             if not isinstance(item, Token):
                 break
-            progress.completion_tokens = max(progress.completion_tokens, len(tokens) + 1)
+            progress.completion_tokens = max(progress.completion_tokens, count + 1)
             if is_last(item):
                 break
         else:
@@ -51,8 +76,8 @@ async def stream(
     if isinstance(item, Token):
         # The worker may have run ahead. Those tokens are dropped uncounted, so that the result
         # does not depend on timing.
-        return progress.generation(tokens, "stop_when", logprobs=task.logprobs is not None)
-    if tokens or not isinstance(item, Generation):
+        return progress.generation(tokens.array(), "stop_when", logprobs=task.logprobs is not None)
+    if count or not isinstance(item, Generation):
         return item
 
     # The worker does not stream, so the whole result has come at once.
@@ -65,7 +90,7 @@ async def stream(
             prompt_tokens=item.usage.prompt_tokens,
             cached_tokens=item.usage.cached_tokens,
         )
-        return whole.generation(tokens, "stop_when", logprobs=task.logprobs is not None)
+        return whole.generation(tokens.array(), "stop_when", logprobs=task.logprobs is not None)
     # Without tokens the text counts as one, as a server's chunk of several tokens does.
     if item.raw_text and is_last(Token(text=item.raw_text)):
         return item.model_copy(update={"finish_reason": "stop_when"})

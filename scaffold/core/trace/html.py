@@ -12,6 +12,7 @@ from importlib.resources import files
 from typing import Any
 
 from scaffold.core.base.plain import plain
+from scaffold.core.trace.repeats import Repeats
 from scaffold.core.trace.snapshot import Node, snapshot
 from scaffold.core.trace.tree import Trace
 
@@ -43,6 +44,10 @@ def notebook_html(trace: Trace, prompt: Any) -> str:
 
 def trace_html(prompt: Any, nodes: Sequence[Node]) -> str:
     """`nodes` starts with the root, and has each generator before the nodes below it."""
+    nodes, repeats = [node.copy() for node in nodes], Repeats()
+    for node in nodes:
+        if "repeats" not in node:  # A journal's line may have been cut already.
+            repeats.cut_task(node)
     root, span = _tree(nodes), duration(nodes)
     top = root.node
     return (
@@ -139,7 +144,7 @@ def _row(tree: _Tree, inner: Node, span: float) -> str:
     if isinstance(result, Mapping):
         named = (name for name in ("answer", "score", "total") if result.get(name) is not None)
         chips += [f"{name} {as_text(result[name])}" for name in named]
-    place = "until" if path and path[-1] < 0 else ".".join(map(str, path[-2:]))
+    place = "until" if path and path[-1] < 0 else _path(path[-2:])
     name = inner["name"].rpartition("<locals>.")[2]
     left, width = (100 * part / (span or 1) for part in (started, ended - started))
     return (
@@ -158,8 +163,10 @@ def _content(node: Mapping[str, Any], label: str) -> str:
     result = node.get("result")
     if not isinstance(result, Mapping):
         result = {"text": result}
-    blocks, facts = [], {"worker": node.get("worker"), **node.get("usage", {}), "calls": None}
-    for fields in (node.get("task", {}), result):
+    blocks = []
+    facts = {"task": _path(node["path"]) if "task" in node else None, "worker": node.get("worker")}
+    facts |= {**node.get("usage", {}), "calls": None}
+    for fields in (_task_fields(node), result):
         blocks += [_block(label if name == "text" else name, fields.get(name)) for name in _BLOCKS]
         facts |= {name: value for name, value in fields.items() if name not in _NOT_FACTS}
     listed = (
@@ -169,6 +176,21 @@ def _content(node: Mapping[str, Any], label: str) -> str:
     )
     error = _block("error", node.get("error"))
     return f'{"".join(blocks)}{error}<div class="facts">{"".join(listed)}</div>'
+
+
+def _task_fields(node: Mapping[str, Any]) -> dict[str, Any]:
+    """The task's fields. The start that one repeats is named, and not shown again."""
+    fields = dict(node.get("task", {}))
+    for name, repeat in node.get("repeats", {}).items():
+        if name in fields:
+            unit = "characters" if isinstance(fields[name], str) else "items"
+            start = f"[the first {repeat['count']:,} {unit} of task {_path(repeat['path'])}]"
+            fields[name] = f"{start}\n{as_text(fields[name] or None)}"
+    return fields
+
+
+def _path(path: list[int]) -> str:
+    return ".".join(map(str, path))
 
 
 def _block(label: str, value: Any) -> str:

@@ -1,6 +1,8 @@
 """A trace as JSON data, which is what the journal stores and what the HTML is made from."""
 
-from collections.abc import Mapping
+import dataclasses
+from collections.abc import Mapping, Sequence
+from itertools import islice
 from typing import Any, NotRequired
 
 from pydantic import BaseModel
@@ -18,7 +20,16 @@ _PER_TOKEN = {"token_ids", "prompt_token_ids", "logprobs"}
 _DEFAULTS = {
     "tool_calls": [], "finish_reason": "stop", "budget_exceeded": False, "failed": 0, "cut_short": 0
 }  # fmt: skip
-_BRIEF = 200
+_BRIEF = 200  # Characters of a text.
+_FEW = 20  # Items of a list.
+_DEEPEST = 8
+
+
+class Repeat(TypedDict):
+    """A field starts with so many characters or items of that field of the task at `path`."""
+
+    path: list[int]
+    count: int
 
 
 class Node(TypedDict):
@@ -35,6 +46,7 @@ class Node(TypedDict):
     result: NotRequired[Any]
     error: NotRequired[str]
     replayed: NotRequired[bool]
+    repeats: NotRequired[dict[str, Repeat]]
 
 
 def outline(trace: Trace, origin: float) -> Node:
@@ -65,8 +77,8 @@ def snapshot(trace: Trace, origin: float, prompt: Any = None) -> Node:
     elif trace.result is not None:
         # A branch mostly passes on what its tasks hold already.
         is_branch = bool(trace.path) and trace.task is None
-        shown = plain(_summary(trace.result), lenient=True)
-        node["result"] = _shorten(shown) if is_branch or isinstance(trace.task, CallTask) else shown
+        is_brief = is_branch or isinstance(trace.task, CallTask)
+        node["result"] = plain((_shorten if is_brief else _summary)(trace.result), lenient=True)
     return node
 
 
@@ -115,11 +127,26 @@ def _stated(model: BaseModel, but: set[str]) -> dict[str, Any]:
     }
 
 
-def _shorten(data: Any) -> Any:
-    if isinstance(data, str) and len(data) > _BRIEF:
-        return data[:_BRIEF] + "…"
-    if isinstance(data, Mapping):
-        return {name: _shorten(item) for name, item in data.items()}
-    if isinstance(data, list):
-        return [_shorten(item) for item in data[:_BRIEF]]
-    return data
+def _shorten(value: Any, depth: int = 0) -> Any:
+    """The start of a value, found without going through the whole of it."""
+    if isinstance(value, str):
+        return value[:_BRIEF] + "…" if len(value) > _BRIEF else value
+    if value is None or isinstance(value, int | float | bytes | bytearray | memoryview | range):
+        return value
+    if depth > _DEEPEST:
+        return "…"
+    if isinstance(value, Generation | Score | ScaffoldingOutput):
+        summary = _summary(value)  # Its candidates are short, and the page counts their votes.
+        return {
+            name: item if name == "candidates" else _shorten(item, depth + 1)
+            for name, item in summary.items()
+        }
+    if isinstance(value, BaseModel):
+        value = dict(value)
+    elif dataclasses.is_dataclass(value) and not isinstance(value, type):
+        value = {each.name: getattr(value, each.name, None) for each in dataclasses.fields(value)}
+    if isinstance(value, Mapping):
+        return {name: _shorten(item, depth + 1) for name, item in islice(value.items(), _BRIEF)}
+    if isinstance(value, Sequence | set | frozenset):
+        return [_shorten(item, depth + 1) for item in islice(value, _FEW)]
+    return value

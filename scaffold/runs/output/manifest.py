@@ -22,6 +22,7 @@ class Manifest(BaseModel):
     Attributes:
         settings: Everything but the input that decides the answers.
         columns: The name that each result column has in the output.
+        checkpoints: What each server showed of its weights, by the model's name and address.
         seconds: Spent so far, over all attempts.
         complete: Every row is written, and none failed.
         output_sha256: None while a run writes, and after it was killed.
@@ -34,6 +35,7 @@ class Manifest(BaseModel):
     input_rows: NonNegativeInt
     input_sha256: str
     columns: dict[str, str]
+    checkpoints: dict[str, str] = Field(default_factory=dict)
     seconds: float = Field(default=0.0, ge=0, allow_inf_nan=False)
     complete: bool = False
     output_sha256: str | None = None
@@ -49,7 +51,7 @@ class Manifest(BaseModel):
             raise _damaged(path) from None
 
     def write(self, path: Path) -> None:
-        write_json(path, self.model_dump())
+        write_json(path, self.model_dump(exclude=None if self.checkpoints else {"checkpoints"}))
 
 
 def without_secrets(value: Any, name: str = "") -> Any:

@@ -9,14 +9,16 @@ import hashlib
 import os
 import re
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, closing, contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
+from scaffold.core.base import loop
 from scaffold.core.base.errors import ConfigError
 from scaffold.core.base.plain import plain
-from scaffold.core.contracts.worker import HOW_TO_NAME, as_name, culprit_in
+from scaffold.core.contracts.worker import HOW_TO_NAME, Worker, as_name, culprit_in
+from scaffold.core.journal.checkpoints import changed, shown_by
 from scaffold.core.journal.file import Journal
 from scaffold.runs.input.prompts import Prompts, Row
 from scaffold.runs.output.manifest import Manifest, without_secrets
@@ -29,6 +31,8 @@ Stored = Iterator[dict[str, Any]]
 _SAVE_SECONDS = 2.0
 _FINGERPRINT = "_fingerprint"
 _HASH_OF_CODE = re.compile(r"\w+-(?:[0-9a-f]{16}|[0-9a-f]{32})|mcp-[-0-9a-f]+")  # No model's.
+_SAME_AS = "--model-option same_as="
+_SERVED = re.compile(r"(.+) at (https?://\S+)")
 
 
 def beside(output: Path, suffix: str) -> Path:
@@ -61,11 +65,16 @@ class Output:
     """Making one checks that the file is this run's own, and writes nothing."""
 
     def __init__(
-        self, path: Path, prompts: Prompts, settings: dict[str, Any], names: dict[str, str]
+        self,
+        path: Path,
+        prompts: Prompts,
+        settings: dict[str, Any],
+        names: dict[str, str],
+        workers: Iterable[Worker],
     ) -> None:
         self.path = path
         self.journal = beside(path, ".journal")
-        self._prompts = prompts
+        self._prompts, self._workers = prompts, list(workers)
         self._manifest_path = beside(path, ".run.json")
         self.manifest = Manifest(
             settings=without_secrets(plain(settings)),
@@ -86,6 +95,8 @@ class Output:
         self._continue_previous()  # Another run may have come and gone while the model loaded.
         manifest, error = self.manifest, self.manifest.columns["error"]
         writer = writer_for(self.path, [*self._prompts.columns, *manifest.columns.values()])
+        if not self._only_replays:
+            manifest.checkpoints |= self._checkpoints()
         earlier, started = manifest.seconds, time.monotonic()
         saved, failed = started, False
 
@@ -117,6 +128,8 @@ class Output:
                         file.write(writer.footer)
                     raise
                 file.write(writer.footer)
+                if file.is_behind:
+                    raise self._refusal("its input lost rows during the run")
                 file.publish()
             manifest.complete = not failed
         finally:
@@ -149,6 +162,7 @@ class Output:
         difference = self._difference(previous)
         if difference is None:
             self.manifest.seconds = previous.seconds
+            self.manifest.checkpoints = previous.checkpoints
             self._only_replays = (
                 previous.complete
                 and previous.input_rows == len(self._prompts)
@@ -183,7 +197,20 @@ class Output:
         rows = previous.input_rows  # More may have been added at the end.
         if rows > len(self._prompts) or self._prompts.digest(rows) != previous.input_sha256:
             return f"it was made from other rows ({rows:,} of {previous.input})"
+        served = self._checkpoints() if previous.checkpoints else {}
+        if place := changed(previous.checkpoints, served):
+            was, address = previous.checkpoints[place], place.rpartition(" at ")[2]
+            return (
+                f"{place} is another checkpoint now. The server showed {was}, and now shows "
+                f"{served[place]}. If the weights are the same, add {_SAME_AS}{address}"
+            )
         return None
+
+    def _checkpoints(self) -> dict[str, str]:
+        """What the workers' servers show now. One that is down shows nothing."""
+        asking = [loop.spawn(shown_by(worker)) for worker in self._workers]
+        shown = {place: each for done in asking for place, each in (done.result() or {}).items()}
+        return {place: without_secrets(each) for place, each in shown.items()}
 
 
 def _other_worker(tag: str, then: str, now: str) -> str | None:
@@ -194,6 +221,9 @@ def _other_worker(tag: str, then: str, now: str) -> str | None:
         cause = f"{tag}{_FINGERPRINT} was {then!r} and is now {now!r}"
     else:
         return None
+    before, after = _SERVED.fullmatch(then), _SERVED.fullmatch(now)
+    if before and after and before[1] == after[1]:
+        return f"{cause}. If it is the same model, add {_SAME_AS}{before[2]}"
     if not _HASH_OF_CODE.fullmatch(as_name(now)):
         return cause
     naming = HOW_TO_NAME.format(as_name(then))
@@ -216,12 +246,22 @@ class _CatchingUp:
         self._behind = rows
         self._before_publishing = before_publishing
         self._published = False
-        self._file = self._draft.open("wb")
+        self._file = self._draft.open("wb", buffering=0)
+
+    @property
+    def is_behind(self) -> bool:
+        return self._behind > 0
 
     def write(self, text: str) -> None:
+        """All of the text or none, so that a full disk leaves no torn row."""
         # Half a character becomes `\ud83d`, which is also how JSON spells it.
-        self._file.write(text.encode(errors="backslashreplace"))
-        self._file.flush()
+        start, rest = self._file.tell(), memoryview(text.encode(errors="backslashreplace"))
+        try:
+            while rest:
+                rest = rest[self._file.write(rest) :]
+        except OSError:
+            self._file.truncate(self._file.seek(start))
+            raise
 
     def write_row(self, text: str) -> None:
         self.write(text)
@@ -237,7 +277,7 @@ class _CatchingUp:
             if self._path.exists():
                 self._draft.chmod(self._path.stat().st_mode)
             self._draft.replace(self._path)
-            self._file = self._path.open("ab")
+            self._file = self._path.open("ab", buffering=0)
             self._published = True
 
     def close(self) -> None:

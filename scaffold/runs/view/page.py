@@ -10,7 +10,7 @@ import json
 import math
 import os
 from collections.abc import Iterator, Mapping
-from contextlib import closing
+from contextlib import closing, suppress
 from importlib.resources import files
 from pathlib import Path
 from string import Template
@@ -28,21 +28,38 @@ _PREVIEW = 200
 def write_page(journal_path: str | os.PathLike[str], out_path: str | os.PathLike[str]) -> int:
     """Write the page, and return how many requests it shows. The run may still be going."""
     out, count = Path(out_path), 0
+    draft = out.resolve().with_name(f"{out.name}.partial")  # So that a failure spares the old page.
     with closing(JournalReader(journal_path)) as journal:
         head, tail = _frame(journal.path.name)
         try:
             if out.exists() and out.samefile(journal.path):
                 raise ConfigError(f"{out} is the journal itself. Give the page another name.")
-            with out.open("w", encoding="utf-8", errors="backslashreplace") as page:
+            if _is_no_page(out):
+                raise ConfigError(f"{out} exists, and is no web page. Give the page another name.")
+            with draft.open("w", encoding="utf-8", errors="backslashreplace") as page:
                 page.write(head)
                 for request in journal.requests():
                     for start, nodes in _attempts(journal.records(request)):
                         page.write(_embed(_entry(start, nodes)))
                         count += 1
                 page.write(tail)
+            if out.exists():
+                draft.chmod(out.stat().st_mode)
+            draft.replace(out.resolve())
         except OSError as error:
             raise ConfigError(f"Cannot write the page {out}: {error.strerror}.") from error
+        finally:
+            with suppress(OSError):
+                draft.unlink()
     return count
+
+
+def _is_no_page(path: Path) -> bool:
+    """Such as another journal, or a link to an output."""
+    if not path.is_file():
+        return False
+    with path.open(encoding="utf-8-sig", errors="replace") as file:
+        return file.read(1024).lstrip()[:1] not in ("", "<")
 
 
 def _attempts(records: list[Record]) -> Iterator[tuple[Start, list[Node]]]:

@@ -41,7 +41,7 @@ def test_what_is_written_and_what_is_not(tmp_path):
     journal = tmp_path / "new folder" / "run.jsonl"
     run_one(controller, Private(), "hello", journal=str(journal))
     header, start, task, end = records(journal)
-    assert header == {"format": "scaffold-journal", "version": 1}
+    assert header == {"format": "scaffold-journal", "version": 2}
     assert start["prompt"] == task["result"]["text"] == end["nodes"][0]["result"] == "hello"
     assert "s3cret" not in journal.read_text()
 
@@ -174,7 +174,7 @@ def test_a_journal_that_an_editor_or_a_later_release_has_touched(journal, caplog
 @pytest.mark.parametrize(
     ("content", "cause"),
     [
-        (b'{"format": "scaffold-journal", "version": 2}\n{"torn', "version 2.*Upgrade"),
+        (b'{"format": "scaffold-journal", "version": 3}\n{"torn', "version 3.*Upgrade"),
         (b'{"prompt": "my only copy"}', "not a journal"),
         (b"PAR1\xff\x00", "not a journal"),
         ('{"format": "scaffold-journal"}'.encode("utf-16"), "UTF-16"),

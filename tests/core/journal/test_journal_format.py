@@ -1,4 +1,4 @@
-"""Journals of version 1, which every later release must open and replay, whole or damaged.
+"""Journals of each version, which every later release must open and replay, whole or damaged.
 
 Neither the stored files nor the programs that made them may change. A new version adds its own.
 """
@@ -33,9 +33,11 @@ from scaffold.core.journal.records import End, Start, TaskEnd
 from scaffold.runs.view.page import write_page
 from scaffold.workers import FunctionWorker
 from tests.core.helpers import After, Speller, echo, run_one, say
+from tests.core.journal.long_program import Talker, run_the_long_program
 
 STORED = Path(__file__).parents[1] / "fixtures" / "journal-v1.jsonl"
 RESUMED = STORED.with_name("journal-v1-resumed.jsonl")
+LONG = {version: STORED.with_name(f"journal-v{version}-long.jsonl") for version in (1, 2)}
 
 
 @pytest.fixture
@@ -127,17 +129,45 @@ def test_a_version_1_journal_of_three_attempts_replays_every_kind_of_result(jour
 
 def test_the_stored_journals_open_and_hold_every_record_field_and_status(tmp_path, caplog):
     records = []
-    for path, shown in ((STORED, 2), (RESUMED, 1)):
+    for path, shown in ((STORED, 2), (RESUMED, 1), (LONG[2], 1)):
         with closing(JournalReader(path)) as reader:
             records += [record for key in reader.requests() for record in reader.records(key)]
         assert write_page(path, tmp_path / "page.html") == shown
-    assert (len(records), caplog.text) == (len(lines(STORED) + lines(RESUMED)) - 2, "")
+    assert (len(records), caplog.text) == (
+        len(lines(STORED) + lines(RESUMED) + lines(LONG[2])) - 3,
+        "",
+    )
     tasks = [record for record in records if record["type"] == "task"]
     trees = [record["nodes"] for record in records if record["type"] == "end"]
     fields = {name for part in chain(records, *trees) for name in part}
     assert fields == {name for kind in (Start, TaskEnd, End) for name in kind.__annotations__}
     for nodes in (tasks, [tree[0] for tree in trees]):
         assert {node["status"] for node in nodes} == {"done", "failed", "cancelled"}
+
+
+@pytest.mark.parametrize("version", LONG)
+def test_a_journal_of_long_steps_replays_and_can_be_continued(journal, version):
+    shutil.copy(LONG[version], journal)
+    talker = Talker()
+    assert run_the_long_program(journal, talker) == run_the_long_program(None, Talker())
+    assert (talker.calls, journal.read_bytes()) == (0, LONG[version].read_bytes())
+    for _ in range(2):
+        assert run_the_long_program(journal, talker, 6) == run_the_long_program(None, Talker(), 6)
+        assert talker.calls == 4
+    header, *rest = lines(journal)
+    assert json.loads(header)["version"] == 2
+    assert b"".join(rest).startswith(b"".join(lines(LONG[version])[1:]))
+
+
+def test_a_lost_line_of_a_long_trace_costs_one_call_and_changes_no_result(journal):
+    whole, stored = run_the_long_program(None, Talker()), lines(LONG[2])
+    for line in stored[1:]:
+        journal.write_bytes(
+            b"".join(each[:60] + b"\n" if each is line else each for each in stored)
+        )
+        talker = Talker()
+        assert run_the_long_program(journal, talker) == whole
+        assert talker.calls == (json.loads(line)["type"] == "task")
 
 
 def lines(path):
@@ -199,6 +229,13 @@ def test_no_damage_stops_a_rerun_or_the_page(journal):
         write_page(journal, journal.with_suffix(".html"))
         result = run_the_resumed_program(journal, lambda task: RESULTS[type(task).__name__])
         assert result.error is None, seed
+
+
+def test_no_damage_to_a_long_trace_stops_a_rerun_or_the_page(journal):
+    for seed in range(40):
+        journal.write_bytes(damage(random.Random(seed), lines(LONG[2])))
+        write_page(journal, journal.with_suffix(".html"))
+        assert len(run_the_long_program(journal, Talker())) == 8, seed
 
 
 def test_a_score_that_no_float_holds_does_not_stop_the_page(journal):

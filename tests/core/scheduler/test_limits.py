@@ -7,7 +7,7 @@ from scaffold.controllers import MajorityVote
 from scaffold.core.base import scratch
 from scaffold.core.contracts.request import request_key, task_seed
 from scaffold.workers import FunctionWorker
-from tests.core.helpers import Puppet, echo, run_one, say, sent_back, texts
+from tests.core.helpers import Puppet, echo, run_one, run_script, say, sent_back, texts
 
 
 def pair(prompt):
@@ -114,3 +114,29 @@ def test_a_bare_string_counts_against_the_budget():
     result = run_one(forever, FunctionWorker(lambda task: "four" * 10), token_budget=30)
     assert isinstance(result.error, BudgetExceeded)
     assert (result.usage.calls, result.usage.completion_tokens) == (3, 30)
+
+
+def test_a_prompt_that_holds_sets_has_one_key_under_any_hash_seed(monkeypatch):
+    script = """
+        import dataclasses, pydantic
+        from scaffold.core.base.scratch import Occurrences
+        from scaffold.core.contracts.request import request_key
+        @dataclasses.dataclass(frozen=True)
+        class Question:
+            tags: object
+        class Model(pydantic.BaseModel):
+            tags: set[str]
+        words = frozenset("abcdefgh")
+        for prompt in (
+            Question({8, 1}), Question(words), Question(words - {"a"}), Model(tags=words),
+            {Question(words)}, {(1, 2): words}, Question([{"deep": {words, None}}]),
+        ):
+            print(request_key(prompt, Occurrences()))
+    """
+    runs = []
+    for seed in "12":
+        monkeypatch.setenv("PYTHONHASHSEED", seed)
+        runs.append(run_script(script)[0].split())
+    assert runs[0] == runs[1]
+    assert len(set(runs[0])) == 7
+    assert runs[0][0] == "552aa63ff2993e674a2a2604bbbfef3a-0"  # As in the first release.

@@ -174,3 +174,18 @@ def test_no_key_reaches_a_record_and_another_key_is_still_noticed(fake, model, m
         assert fake(*run, "-O", 'extra_body={"auth": "s3cret"}').code == 0
     assert [p for p in Path().rglob("*") if p.is_file() and b"s3cret" in p.read_bytes()] == []
     assert "options was" in fake(*run, "-O", 'extra_body={"auth": "other"}').mistake
+
+
+def test_an_interrupted_evaluation_reports_the_methods_that_ended(fake, monkeypatch):
+    write_code(METHOD.format("return draft"))
+    add = files._Troubles.add
+
+    def interrupt(troubles, row, result, *rest):
+        if Path("out/mine.jsonl.run.json").exists():
+            raise KeyboardInterrupt
+        add(troubles, row, result, *rest)
+
+    monkeypatch.setattr(files._Troubles, "add", interrupt)
+    assert fake("eval", "in.jsonl", "-o", "out", "--method", "sample,mine=mine.py:mine").code != 0
+    lines = json.loads(Path("out/eval.json").read_text())["results"]
+    assert [line["method"] for line in lines] == ["greedy", "sample"]

@@ -75,3 +75,10 @@ def test_an_unnamed_workers_output_stays_whole_and_resumes_as_the_message_says(c
     del sys.modules["mine"]
     assert (command(*arguments(UNNAMED, "unnamed.jsonl")).code, sent) == (0, [])
     assert Path("unnamed.jsonl").read_bytes() == (STORED / "unnamed.jsonl").read_bytes()
+
+
+@pytest.mark.parametrize("output", ["remote-vote.jsonl", "remote-eval"])
+def test_a_stored_run_resumes_at_another_address_as_the_message_says(command, sent, output):
+    moved = arguments(COMMANDS[output], output, "http://127.0.0.1:9/v1")
+    assert f"add --model-option same_as={URL}." in command(*moved).mistake
+    assert (command(*moved, "--model-option", f"same_as={URL}").code, sent) == (0, [])

@@ -3,7 +3,7 @@
 import dataclasses
 import re
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Annotated
 
@@ -27,8 +27,9 @@ from scaffold.cli.terminal import console, note, one_line, reserve_stdout
 from scaffold.core.base.plain import plain
 from scaffold.runs.evaluation import GRADE_COLUMNS, AnswerKey, Grader, Line, Report
 from scaffold.runs.input.prompts import Prompts
-from scaffold.runs.output.manifest import read_versioned, without_secrets, write_json
+from scaffold.runs.output.manifest import read_versioned, without_secrets
 from scaffold.runs.output.output import Output, check_paths, no_output
+from scaffold.runs.output.report_file import store_report
 from scaffold.runs.output.rows import RESULT_COLUMNS, free_names
 from scaffold.runs.output.writers import SUFFIXES
 
@@ -64,11 +65,13 @@ def evaluate(
                     input=prompts.name,
                     questions=len(prompts),
                     settings=without_secrets(plain(settings)),
-                    results=_measure(methods, prompts, key, workers, output),
+                    results=[],
                 )
+                for line in _measure(methods, prompts, key, workers, output):
+                    report.results.append(line)
+                    if output is not None:  # After each method, since the next may never end.
+                        store_report(output / "eval.json", report.model_dump())
 
-    if output is not None:
-        write_json(output / "eval.json", report.model_dump())
     if as_json:
         print_row(report.model_dump())
     else:
@@ -87,7 +90,7 @@ def _measure(
     key: AnswerKey,
     workers: Mapping[str, Worker],
     folder: Path | None,
-) -> list[Line]:
+) -> Iterator[Line]:
     names = free_names((*RESULT_COLUMNS, *GRADE_COLUMNS), prompts.columns)
     outputs: dict[str, Output] = {}
     if folder is not None:  # All are checked before the first one spends anything.
@@ -98,7 +101,6 @@ def _measure(
             outputs[_label(method)] = Output(
                 folder / _file_name(method), prompts, settings, names, own.values()
             )
-    lines = []
     for method in methods:
         label, grader, started = _label(method), Grader(key), time.monotonic()
         out = outputs.get(label)
@@ -111,9 +113,8 @@ def _measure(
         ):
             totals = process(llm, prompts, names, write, stored, label, grader=grader)
         seconds = out.manifest.seconds if out else time.monotonic() - started
-        lines.append(grader.line(method.name, method.width, totals, seconds))
         note(f"{label}: {grader.correct:,} of {totals.rows:,} right in {seconds:,.1f} s.")
-    return lines
+        yield grader.line(method.name, method.width, totals, seconds)
 
 
 def _methods(options: Options, specs: list[str], widths: list[int]) -> list[Method]:

@@ -9,7 +9,7 @@ from scaffold.core.contracts.progress import Progress
 from scaffold.core.contracts.results import FinishReason, Generation, ToolCall
 from scaffold.core.contracts.tasks import GenerationTask
 from scaffold.core.contracts.text import THOUGHT_MARKS, StopScanner, open_thought, split_thoughts
-from scaffold.core.contracts.tokens import Token
+from scaffold.core.contracts.tokens import Token, TokenArray, TokenLog
 from scaffold.core.contracts.tools import json_schema_of, tools_by_name
 from scaffold.workers.remote.connection import Json
 from scaffold.workers.remote.errors import Refused, Transient
@@ -44,7 +44,7 @@ class Reply:
         self._progress = progress
         self._started = monotonic()
         self._scanner = StopScanner(task.stop or ())
-        self._tokens: list[Token] = []
+        self._tokens = TokenLog()
         self._calls: dict[Any, dict[str, str]] = {}
         self._finish: str | None = None
         self._counted = 0  # Our own count of tokens, for when the server gives none.
@@ -68,7 +68,7 @@ class Reply:
                 self._counted += 1
                 shown += self._scanner.push(token)
         self._count(chunk)
-        self._tokens += shown
+        self._tokens.extend(shown)
         return shown
 
     def end(self) -> tuple[list[Token], Generation]:
@@ -90,7 +90,7 @@ class Reply:
         if self._unscored and not self._scanner.stopped:
             last = self._scanner.push(Token(text=self._unscored))
         last += self._scanner.flush()
-        self._tokens += last
+        self._tokens.extend(last)
         return last, self._result()
 
     def _read(self, choice: Json) -> list[Token]:
@@ -159,7 +159,9 @@ class Reply:
         reason: FinishReason = "stop"
         if self._finish in _CUT and not self._scanner.stopped:
             reason = "length"
-        result = progress.generation(self._tokens, reason, logprobs=task.logprobs is not None)
+        result = progress.generation(
+            self._tokens.array(), reason, logprobs=task.logprobs is not None
+        )
         progress.completion_tokens = count  # A chunk may hold several tokens.
 
         reasoning, text = result.reasoning, result.text
@@ -213,7 +215,7 @@ def read_logprobs(logprobs: Json | None, alternatives: int) -> list[Token]:
     tokens = []
     for text, logprob, top in zip(texts, logprobs["token_logprobs"], tops, strict=True):
         ranked = sorted((top or {}).items(), key=lambda item: -item[1])[:alternatives]
-        others = [Token(text=other, logprob=value) for other, value in ranked]
+        others = TokenArray.from_rows([(other, None, value) for other, value in ranked])
         tokens.append(Token(text=text, logprob=logprob, top_logprobs=others))
     return tokens
 
@@ -233,7 +235,8 @@ def share_out(text: str, tokens: list[Token]) -> list[Token]:
 
 
 def _token(entry: Json, alternatives: int) -> Token:
-    others = [_token(other, 0) for other in (entry.get("top_logprobs") or ())[:alternatives]]
+    tops = (entry.get("top_logprobs") or ())[:alternatives]
+    others = TokenArray.from_rows([(top["token"], top.get("id"), top["logprob"]) for top in tops])
     return Token(
         text=entry["token"], id=entry.get("id"), logprob=entry["logprob"], top_logprobs=others
     )

@@ -191,8 +191,8 @@ class OpenAIWorker(Worker):
     async def _generate(self, task: GenerationTask) -> Generation:
         # A stream all the same: it alone can be counted when cancelled, and cut at a stop string.
         async with aclosing(self._stream(with_defaults(task, self.defaults))) as items:
-            result: Generation = [item async for item in items][-1]
-        return result
+            results = [item async for item in items if isinstance(item, Generation)]
+        return results[-1]
 
     async def _stream(self, task: GenerationTask) -> Items:
         plain = await self._vocabulary.plain_task(task)
@@ -292,7 +292,7 @@ class OpenAIWorker(Worker):
                 yield
         except TimeoutError:
             raise Expired(tell(f"did not finish within timeout={self._timeout:g} s.")) from None
-        except (LookupError, TypeError, AttributeError, ValueError) as error:
+        except (LookupError, TypeError, AttributeError, ValueError, OverflowError) as error:
             raise WorkerError(
                 tell(f"sent a reply that is not OpenAI's: {describe(error)}")
             ) from error

@@ -9,7 +9,7 @@ from scaffold.core.base.errors import ConfigError, WorkerError
 from scaffold.core.contracts.progress import Progress, current_progress
 from scaffold.core.contracts.results import Generation
 from scaffold.core.contracts.tasks import GenerationTask
-from scaffold.core.contracts.tokens import Token
+from scaffold.core.contracts.tokens import Token, TokenLog
 
 Items = AsyncGenerator[Any, None]
 Source = Callable[[Any], Items]
@@ -24,12 +24,12 @@ class Resumable:
 
     def __init__(self, task: Any) -> None:
         self._task = task
-        self._shown: list[Token] = []
+        self._shown = TokenLog()
 
     async def attempt(self, source: Source) -> Items:
-        behind = "".join(token.text for token in self._shown)
+        behind = "".join(self._shown.array().texts)
         if not behind:
-            self._shown.clear()
+            self._shown = TokenLog()
         async with aclosing(source(self._task)) as items:
             async for item in items:
                 if behind:
@@ -58,11 +58,11 @@ class Resumable:
         left = None if task.max_tokens is None else task.max_tokens - before
         wanted = task.logprobs is not None
         if left is not None and left <= 0:
-            yield whole.generation(self._shown, "length", logprobs=wanted)
+            yield whole.generation(self._shown.array(), "length", logprobs=wanted)
             return
         if task.json_schema is not None or task.tools:
             raise WorkerError("The stream broke, and half a JSON value cannot be continued.")
-        prefix = (task.prefix or "") + "".join(token.text for token in self._shown)
+        prefix = (task.prefix or "") + "".join(self._shown.array().texts)
         rest = task.model_copy(update={"prefix": prefix, "max_tokens": left})
         try:
             async with aclosing(source(rest)) as items:
@@ -71,9 +71,11 @@ class Resumable:
                     progress.prompt_token_ids = whole.prompt_token_ids
                     if isinstance(item, Generation):
                         if len(self._shown) == before and item.raw_text:  # It does not stream.
-                            self._shown.append(Token(text=item.raw_text))
-                            yield self._shown[-1]
-                        result = whole.generation(self._shown, item.finish_reason, logprobs=wanted)
+                            self._shown.append(token := Token(text=item.raw_text))
+                            yield token
+                        result = whole.generation(
+                            self._shown.array(), item.finish_reason, logprobs=wanted
+                        )
                         whole.completion_tokens = before + item.usage.completion_tokens
                         yield result.model_copy(update={"usage": whole.usage})
                         return

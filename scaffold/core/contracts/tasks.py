@@ -2,6 +2,7 @@
 
 import reprlib
 from collections.abc import Callable, Mapping, Sequence
+from contextvars import ContextVar
 from enum import Enum
 from numbers import Integral
 from typing import Annotated, Any, Generic, TypeVar
@@ -27,7 +28,7 @@ def tag_name(tag: Tag) -> str:
 
 def is_chat_or_ids(items: Sequence[object]) -> bool:
     return bool(items) and (
-        all(isinstance(item, int | Integral) for item in items)
+        all(issubclass(kind, Integral) for kind in set(map(type, items)))
         or all(isinstance(item, Mapping) and "role" in item for item in items)
     )
 
@@ -41,7 +42,13 @@ def _check_prompt(prompt: object) -> object:
     )
 
 
-Prompt = Annotated[str | list[Message] | list[int], BeforeValidator(_check_prompt)]
+# Without `fail_fast`, the list type that does not fit would make an error for each of the items.
+Prompt = Annotated[
+    str
+    | Annotated[list[Message], Field(fail_fast=True)]
+    | Annotated[list[int], Field(fail_fast=True)],
+    BeforeValidator(_check_prompt),
+]
 
 
 class Task(Frozen, Generic[R]):
@@ -150,6 +157,12 @@ class CallTask(Task[Any]):
     worker_tag: Tag = "call"
     fn: Callable[..., Any]
     args: tuple[Any, ...] = ()
+
+
+current_defaults: ContextVar[Callable[[Tag], Mapping[str, Any]]] = ContextVar(
+    "scaffold_defaults", default=lambda tag: {}
+)
+"""While a controller runs, this gives the `defaults` of the worker that has a tag."""
 
 
 def check_sampling(owner: str, fields: Mapping[str, Any]) -> dict[str, Any]:

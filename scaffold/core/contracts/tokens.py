@@ -8,7 +8,7 @@ import math
 import sys
 from array import array
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from typing import Annotated, Any, overload
 
 from pydantic import BaseModel, ConfigDict, Field, GetCoreSchemaHandler
@@ -46,13 +46,9 @@ class TokenArray(Sequence["Token"]):
         if not tokens:
             return NO_TOKENS
         tops = [TokenArray.of(token.top_logprobs) for token in tokens]
-        return TokenArray(
-            [sys.intern(str(token.text)) for token in tokens],
-            array("i", [NO_ID if token.id is None else token.id for token in tokens]),
-            array("d", [math.nan if token.logprob is None else token.logprob for token in tokens]),
-            TokenArray.joined(tops),
-            accumulate(map(len, tops), initial=0),
-        )
+        own = TokenArray.from_rows([(str(each.text), each.id, each.logprob) for each in tokens])
+        bounds = accumulate(map(len, tops), initial=0)
+        return TokenArray(own.texts, own.ids, own.logprobs, TokenArray.joined(tops), bounds)
 
     @staticmethod
     def joined(parts: Sequence["TokenArray"]) -> "TokenArray":
@@ -64,10 +60,36 @@ class TokenArray(Sequence["Token"]):
             logprobs += part.logprobs
             if tops:
                 bounds.extend(map(bounds[-1].__add__, part.bounds[1:] or [0] * len(part)))
-        return TokenArray(texts, ids, logprobs, TokenArray.joined(tops) if tops else None, bounds)
+        others = TokenArray.joined(tops) if tops else None
+        # Copies, which lack the spare room that growing has left.
+        return TokenArray(texts[:], ids[:], logprobs[:], others, bounds)
+
+    @staticmethod
+    def from_rows(rows: Sequence[tuple[str, int | None, float | None]]) -> "TokenArray":
+        """From each token's text, id and logprob. These tokens have no alternatives."""
+        return TokenArray(
+            [sys.intern(text) for text, _, _ in rows],
+            array("i", [NO_ID if id is None else id for _, id, _ in rows]),
+            array("d", [math.nan if logprob is None else logprob for _, _, logprob in rows]),
+        )
 
     def known_logprobs(self) -> list[float]:
         return [logprob for logprob in self.logprobs if logprob == logprob]
+
+    def top_logprobs(self) -> Iterator["array[float]"]:
+        """For each token, the logprobs of its alternatives. Nothing, if no token has any."""
+        if self.alternatives is not None:
+            for start, stop in pairwise(self.bounds):
+                yield self.alternatives.logprobs[start:stop]
+
+    def up_to(self, characters: int) -> "TokenArray":
+        """The same tokens, with the text after so many characters removed."""
+        starts = accumulate(map(len, self.texts), initial=0)
+        texts = [
+            text[: max(0, characters - start)]
+            for text, start in zip(self.texts, starts, strict=False)
+        ]
+        return TokenArray(texts, self.ids, self.logprobs, self.alternatives, self.bounds)
 
     def __len__(self) -> int:
         return len(self.texts)
@@ -106,6 +128,9 @@ class TokenArray(Sequence["Token"]):
 
     def __repr__(self) -> str:
         return repr(list(self))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _restore, (self.texts, self.ids, self.logprobs, self.alternatives, self.bounds)
 
     def dump(self, *, nulls: bool = True, empty: bool = True) -> list[dict[str, Any]]:
         """Each token's fields. Those that are None, or an empty list, can be left out."""
@@ -149,6 +174,45 @@ class TokenArray(Sequence["Token"]):
 
 
 NO_TOKENS = TokenArray([], array("i"), array("d"))
+
+
+def _restore(texts: list[str], *columns: Any) -> TokenArray:
+    """Results from another process share their strings too, which are most of their size."""
+    return TokenArray(list(map(sys.intern, texts))[:], *columns)
+
+
+class TokenLog:
+    """Collects a stream's tokens, and keeps no object for each."""
+
+    _PACKED_AT = 64
+
+    def __init__(self) -> None:
+        self._packed: list[TokenArray] = []
+        self._recent: list[Token] = []
+        self._length = 0
+
+    def __len__(self) -> int:
+        return self._length
+
+    def append(self, token: "Token") -> None:
+        self._recent.append(token)
+        self._length += 1
+        if len(self._recent) == self._PACKED_AT:
+            self._pack()
+
+    def extend(self, tokens: Iterable["Token"]) -> None:
+        for token in tokens:
+            self.append(token)
+
+    def array(self) -> TokenArray:
+        if self._recent or len(self._packed) != 1:
+            self._pack()
+            self._packed = [TokenArray.joined(self._packed)]
+        return self._packed[0]
+
+    def _pack(self) -> None:
+        self._packed.append(TokenArray.of(self._recent))
+        self._recent = []
 
 
 class _AsArray:

@@ -20,10 +20,11 @@ from scaffold.core.contracts.tasks import (
     tag_name,
     with_defaults,
 )
+from scaffold.core.contracts.tokens import TokenLog
 from scaffold.core.contracts.worker import Lifecycle, Worker, start_worker
 from scaffold.core.identity.starting import learns_at_start
 from scaffold.core.scheduler.frame import Frame, Parent
-from scaffold.core.scheduler.streaming import Gathered, stream
+from scaffold.core.scheduler.streaming import stream
 from scaffold.core.trace.tree import Trace, end_trace
 
 if TYPE_CHECKING:
@@ -169,7 +170,7 @@ class Call(Frame):
         self._announce(task, tag)
         streams = self.run.streams
         if isinstance(task, GenerationTask) and (streams or task.stop_when is not None):
-            tokens = Gathered()
+            tokens = TokenLog()
             result = await stream(worker, task, progress, self._show if streams else None, tokens)
             if self.entry is not None:
                 self.entry.tokens = tokens.array()

@@ -10,31 +10,9 @@ from scaffold.core.base.errors import WorkerError
 from scaffold.core.contracts.progress import Progress
 from scaffold.core.contracts.results import Generation
 from scaffold.core.contracts.tasks import GenerationTask
-from scaffold.core.contracts.tokens import Token, TokenArray
+from scaffold.core.contracts.tokens import Token, TokenLog
 from scaffold.core.contracts.worker import Worker
 from scaffold.core.identity.watchers import own_copy
-
-_PART = 64
-
-
-class Gathered:
-    """A stream's tokens. Only the last few are objects, and the others are in arrays."""
-
-    def __init__(self) -> None:
-        self._parts: list[TokenArray] = []
-        self._loose: list[Token] = []
-
-    def add(self, token: Token) -> None:
-        self._loose.append(token)
-        if len(self._loose) == _PART:
-            self._parts.append(TokenArray.of(self._loose))
-            self._loose = []
-
-    def array(self) -> TokenArray:
-        if self._loose or len(self._parts) != 1:
-            self._parts = [TokenArray.joined([*self._parts, TokenArray.of(self._loose)])]
-            self._loose = []
-        return self._parts[0]
 
 
 async def stream(
@@ -42,7 +20,7 @@ async def stream(
     task: GenerationTask,
     progress: Progress,
     show: Callable[[str], None] | None,
-    tokens: Gathered,
+    tokens: TokenLog,
 ) -> Any:
     """Run the task token by token, and return its result. `tokens` gets those that are watched."""
     watcher = own_copy(task.stop_when)
@@ -52,7 +30,7 @@ async def stream(
         nonlocal count
         count += 1
         if watcher is not None:
-            tokens.add(token)
+            tokens.append(token)
         if progress.time_to_first_token is None:
             progress.time_to_first_token = monotonic() - started
         if show is not None and token.text:

@@ -46,8 +46,8 @@ def make(pages=64, batching="continuous", size=8, chunk=512, window=0):
     return Batcher(Model(window), pages, Admission(batching, size, chunk))
 
 
-def add(batcher, tokens):
-    sequence = Sequence(0, list(tokens), len(tokens))
+def add(batcher, tokens, group=0):
+    sequence = Sequence(0, list(tokens), len(tokens), group=group)
     batcher.add(sequence)
     return sequence
 
@@ -85,7 +85,8 @@ def test_every_row_sees_its_own_text_whatever_is_cancelled_or_preempted(seed):
     for _ in range(120):
         if rng.random() < 0.4:
             stem = rng.choice(texts)[: rng.randint(1, 60)]
-            sequence = add(batcher, stem + rng.choices(range(3), k=rng.choice([0, 1, 15])))
+            text = stem + rng.choices(range(3), k=rng.choice([0, 1, 15]))
+            sequence = add(batcher, text, group=seed % 2 * rng.choice([0, 0, 0, 1, len(texts)]))
             lengths[sequence] = rng.randint(1, 20)
             if rng.random() < 0.2:  # It is scored, so its answer is given.
                 sequence.tokens += rng.choices(range(3), k=lengths[sequence] - 1)
@@ -119,7 +120,8 @@ def test_every_row_sees_its_own_text_when_steps_are_scheduled_ahead(seed):
     for turn in range(2000):
         if turn < 150 and rng.random() < 0.2:
             stem = rng.choice(texts)[: rng.randint(1, 60)]
-            sequence = add(batcher, stem + rng.choices(range(3), k=rng.choice([0, 1, 15])))
+            text = stem + rng.choices(range(3), k=rng.choice([0, 1, 15]))
+            sequence = add(batcher, text, group=seed % 2 * rng.choice([0, 0, 0, 1, len(texts)]))
             sequence.limit = rng.choice([1, 2, 9, 50])
             if rng.random() < 0.2:
                 sequence.tokens += rng.choices(range(3), k=sequence.limit - 1)

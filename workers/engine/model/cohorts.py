@@ -53,8 +53,7 @@ class CohortRunner:
     def remove(self, sequence: Sequence) -> None:
         if sequence in self._cohorts:
             del self._cohorts.pop(sequence).rows[sequence]
-        else:
-            del self._admission.waiting[sequence]
+        self._admission.remove(sequence)
         if not self._cohorts and not self._admission.waiting:
             self._admission.relax()
 
@@ -79,6 +78,8 @@ class CohortRunner:
         sequences = list(self._cohorts)
         self._cohorts.clear()
         if not out_of_memory or len(sequences) == 1:
+            for sequence in sequences:
+                self._admission.remove(sequence)
             return sequences
         self._admission.put_back(reversed(sequences))
         self._admission.halve_batch(len(sequences))
@@ -88,10 +89,14 @@ class CohortRunner:
         return len(self._cohorts), len(self._admission.waiting), 0
 
     def _admit(self) -> None:
-        # If every freed seat were filled at once, each newcomer would end up in a cohort alone.
-        limit = self._admission.limit
-        if limit - len(self._cohorts) < min(len(self._admission.waiting), limit // 2):
-            return
+        limit, claim = self._admission.limit, self._admission.claim()
+        if claim is None:
+            # If every freed seat were filled at once, each newcomer would end up in a cohort alone.
+            if limit - len(self._cohorts) < min(len(self._admission.waiting), limit // 2):
+                return
+        elif len(self._cohorts) >= limit:
+            del self._cohorts.pop(claim.victim).rows[claim.victim]
+            self._admission.put_back([claim.victim, claim.newcomer])
         cohort, longest = _Cohort({}), 0
         texts: dict[tuple[int, ...], int] = {}
         while (sequence := self._admission.next(len(self._cohorts))) is not None:

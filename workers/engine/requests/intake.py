@@ -65,7 +65,10 @@ class Intake:
         room = self._room_after(len(ids), "The prompt has", needed=1)
         wanted = min(task.max_tokens or self.limits.context, self.limits.context - len(ids))
         sequence = Sequence(command.id, ids.copy(), len(ids), min(wanted, room))
+        sequence.group = _group_of(task)
         source = Source(_sampling(task), sequence.tokens, len(ids))
+        if task.prefix and (task.presence_penalty or task.frequency_penalty):
+            source.prefix_length = self._prefix_length(task, plan, ids)
         if schema is not None:
             source.grammar = self._grammars.start(schema, prompt.open_thought, task.prefix or "")
         job = GenerationJob(
@@ -87,7 +90,7 @@ class Intake:
 
     @cached_property
     def _prompts(self) -> Prompts:
-        return Prompts(self._tokenizer, self.limits.vocabulary)
+        return Prompts(self._tokenizer, self.limits.vocabulary, self.limits.context)
 
     @cached_property
     def _grammars(self) -> "Grammars":
@@ -107,8 +110,16 @@ class Intake:
             raise ConfigError(f"The continuation {task.continuation!r} has no tokens to score.")
         self._room_after(len(prompt.ids) + len(targets), "Prompt and continuation have", needed=0)
         sequence = Sequence(command.id, prompt.ids + targets[:-1], len(prompt.ids), len(targets))
+        sequence.group = _group_of(task)
         source = Source(_SCORING, sequence.tokens, forced=deque(targets))
         return ScoreJob(command, sequence, source, Speller(self._spelling))
+
+    def _prefix_length(self, task: GenerationTask, plan: Any, ids: list[int]) -> int:
+        """How many of the last ids spell the prefix. Its first may have merged with the prompt."""
+        bare = task.model_copy(update={"prefix": None})
+        before = self._prompts.render(bare, *((plan.messages, plan.tools) if plan else ())).ids
+        differing = (at for at, (a, b) in enumerate(zip(before, ids, strict=False)) if a != b)
+        return max(0, len(ids) - next(differing, len(before)))
 
     def _render(self, task: GenerationTask) -> Rendered:
         """The samples of a prompt arrive one after another, and are tokenised once."""
@@ -130,6 +141,11 @@ class Intake:
                 f"{_MORE_CACHE}."
             )
         return capacity - length
+
+
+def _group_of(task: GenerationTask | ScoreTask) -> int:
+    """By the prompt, which the tasks of a vote or a search share even when a server brings them."""
+    return hash(str(task.prompt))
 
 
 def _sampling(task: GenerationTask) -> Sampling:

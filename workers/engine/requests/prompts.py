@@ -10,6 +10,9 @@ from scaffold.workers.shared.marks import Marks
 
 # How much of a prompt of ids is decoded to see whether it ends inside a thought.
 _THOUGHT_TOKENS = 32768
+# Few texts have more characters a token, so one that is longer than this allows is measured first.
+_CHARACTERS_A_TOKEN = 6
+_SLICE = 8192
 
 
 @dataclass(frozen=True)
@@ -22,9 +25,10 @@ class Rendered:
 
 
 class Prompts:
-    def __init__(self, tokenizer: Any, vocabulary: int) -> None:
+    def __init__(self, tokenizer: Any, vocabulary: int, context: int) -> None:
         self._tokenizer = tokenizer
         self._vocabulary = vocabulary
+        self._context = context
         self._marks = Marks(tokenizer)
         self._line_break = Rendered(tokenizer.encode("\n", add_special_tokens=False), "", "\n")
 
@@ -35,6 +39,8 @@ class Prompts:
         prefix = task.prefix or ""
         is_text = isinstance(task.prompt, str)
         is_ids = not is_text and isinstance(task.prompt[0], int)
+        if is_ids and len(task.prompt) > self._context:
+            raise self._too_long(f"{len(task.prompt)} tokens")
         templated = not (task.raw or is_ids) and self._tokenizer.chat_template is not None
         if templated:
             start = self._apply_template(chat or task.messages, tools, task.chat_template_kwargs)
@@ -101,6 +107,26 @@ class Prompts:
         closing = next((opened[len(mark) :] for mark, _ in THOUGHT_MARKS if mark in opened), "")
         return self._marks.flag_answer(prefix.removesuffix(closing)) + closing
 
+    def _refuse_if_huge(self, text: str) -> None:
+        """Tokenise a slice at a time, and only as far as it takes to see that the text cannot fit.
+
+        A whole text of megabytes takes seconds and a gigabyte, while the engine stands still.
+        """
+        if len(text) <= max(_SLICE, _CHARACTERS_A_TOKEN * self._context):
+            return
+        count = 0
+        for start in range(0, len(text), _SLICE):
+            part = text[start : start + _SLICE]
+            count += len(self._tokenizer.encode(part, add_special_tokens=False, verbose=False))
+            if count > 1.5 * self._context:  # Slices have a few more tokens than the whole.
+                raise self._too_long(f"{len(text)} characters")
+
+    def _too_long(self, size: str) -> ConfigError:
+        return ConfigError(
+            f"The prompt has {size}, which leaves no room in the model's context of "
+            f"{self._context}."
+        )
+
     def _encode(
         self, text: str, opened: str, special_tokens: bool, is_chat: bool = False
     ) -> Rendered:
@@ -108,6 +134,7 @@ class Prompts:
             text.encode()
         except UnicodeEncodeError as error:
             raise ConfigError(f"The prompt is not valid Unicode: {error}.") from None
+        self._refuse_if_huge(text)
         if is_chat:
             ids = self._marks.encode(text, add_special_tokens=False).inputs["input_ids"]
         else:

@@ -2,7 +2,7 @@
 
 Each penalised text has a seat in one table, which lists its distinct tokens and how often it has
 generated each. A step sends only what changed: one entry a text. Repetition counts the prompt too,
-as in transformers. The other two follow OpenAI's rule, and count generated tokens only.
+as in transformers. The other two count the answer only, which begins with a task's `prefix`.
 """
 
 from dataclasses import dataclass, field
@@ -52,11 +52,12 @@ class TokenCounts:
         changes: list[int] = []
         for source, seat in self._seats.items():
             tokens, columns, counts = source.tokens, seat.columns, seat.counts
-            if len(tokens) - seat.read == 1 and seat.read >= source.prompt_length:
+            start = source.prompt_length - source.prefix_length
+            if len(tokens) - seat.read == 1 and seat.read >= start:
                 news = {tokens[-1]: 1}
             else:
                 news = dict.fromkeys(tokens[seat.read :], 0)
-                for token in tokens[max(seat.read, source.prompt_length) :]:
+                for token in tokens[max(seat.read, start) :]:
                     news[token] += 1
             seat.read = len(tokens)
             for token, count in news.items():

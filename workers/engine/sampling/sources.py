@@ -34,3 +34,4 @@ class Source:
     prompt_length: int = 0
     grammar: "Grammar | None" = None
     forced: deque[int] | None = None  # Score these tokens instead of drawing. They leave as taken.
+    prefix_length: int = 0  # The last tokens of the prompt that begin the answer.

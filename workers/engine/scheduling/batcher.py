@@ -45,8 +45,7 @@ class Batcher:
     def remove(self, sequence: Sequence) -> None:
         if sequence in self.running:
             self._release(sequence)
-        else:
-            del self.admission.waiting[sequence]
+        self.admission.remove(sequence)
         if not self.running and not self.admission.waiting:  # Memory may be back next time.
             self.admission.relax()
 
@@ -67,6 +66,8 @@ class Batcher:
         self.tree.clear()
         rows = len(self._batch.tokens)
         if not (out_of_memory and sequences) or (len(sequences) == 1 and rows <= 1):
+            for sequence in sequences:
+                self.admission.remove(sequence)
             return sequences
         self.admission.put_back(reversed(sequences))
         if rows > 2 * len(sequences) or len(sequences) == 1:
@@ -87,6 +88,7 @@ class Batcher:
         self._row_of_slot: dict[int, int] = {}
         self._output_of_row: dict[int, int] = {}
 
+        self._give_way()
         lanes = self._arrange_lanes(ahead=feed is not None)
         self._batch = batch = lanes.advance(self.tree)
         self._reads = lanes.reads
@@ -103,6 +105,17 @@ class Batcher:
                 self._place(sequence)
         while self._prefill_left > 0 and not self._is_short and self._admit():
             pass
+
+    def _give_way(self) -> None:
+        """Preempt a large group's sequences for a small group's. Their text stays cached."""
+        while (claim := self.admission.claim()) is not None:
+            has_seat = len(self.running) < self.admission.limit
+            if has_seat and (cursor := self._cursor_if_room(claim.newcomer)) is not None:
+                self.tree.release(cursor)
+                return
+            self._release(claim.victim)
+            # The newcomer first, or the victim would take back the pages that are saved up for it.
+            self.admission.put_back([claim.victim, claim.newcomer])
 
     def _arrange_lanes(self, *, ahead: bool) -> Lanes:
         """The last step's lanes if they can all go on, and else new ones. They get pages first."""
@@ -150,19 +163,24 @@ class Batcher:
 
     def _admit(self) -> bool:
         sequence = self.admission.next(len(self.running))
-        if sequence is None:
+        if sequence is None or sequence in self._pending:  # It gave way in this very step.
             return False
+        if (cursor := self._cursor_if_room(sequence)) is None:
+            return False
+        self.admission.admit(sequence)
+        self.running[sequence] = cursor
+        self._place(sequence)
+        return True
+
+    def _cursor_if_room(self, sequence: Sequence) -> Cursor | None:
         cursor = self.tree.cursor()
         self.tree.follow(cursor, sequence.tokens, sequence.wanted)
         needed = -(-(len(sequence.tokens) - len(cursor.slots)) // PAGE)
         # A page to spare for each who runs, or the newcomer would soon be preempted.
         if self.running and needed + len(self.running) > self.tree.available_pages:
             self.tree.release(cursor)
-            return False
-        self.admission.admit(sequence)
-        self.running[sequence] = cursor
-        self._place(sequence)
-        return True
+            return None
+        return cursor
 
     def _place(self, sequence: Sequence) -> None:
         while sequence in self.running and not self._schedule(sequence):

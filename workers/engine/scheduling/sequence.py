@@ -17,6 +17,7 @@ class Sequence:
     tokens: list[int]
     prompt_length: int
     limit: int = sys.maxsize  # The most tokens that it may be given after the prompt.
+    group: int = 0  # Sequences with one number take their turn together. See `Admission`.
     answered: int = 0  # Tokens after the prompt that were sampled or scored.
     prefilled: int = 0  # Prompt tokens that were computed for this sequence, not found cached.
 

@@ -1,5 +1,6 @@
 """The routes, and who may use them."""
 
+import asyncio
 import secrets
 import time
 from ipaddress import ip_address
@@ -16,7 +17,7 @@ from starlette.responses import JSONResponse
 from scaffold.core.base.errors import ConfigError
 from scaffold.server.bodies import Body, ChatBody, CompletionBody
 from scaffold.server.errors import ApiError, as_api_error, invalid
-from scaffold.server.service import Service
+from scaffold.server.service import Limits, Service
 
 
 def create_app(service: Service, *, api_key: str | None, local_only: bool) -> FastAPI:
@@ -34,7 +35,7 @@ def create_app(service: Service, *, api_key: str | None, local_only: bool) -> Fa
             raise ApiError(403, "Address this server as localhost, or start it with --api-key.")
 
     async def admit(kind: type[Body], request: Request) -> Response:
-        fields = await _read_json(request, service.limits.body_bytes)
+        fields = await _read_json(request, service.limits)
         try:
             return service.admit(kind.model_validate(fields))
         except ValidationError as error:
@@ -94,7 +95,8 @@ def is_loopback(host: str) -> bool:
         return host == "localhost"
 
 
-async def _read_json(request: Request, limit: int) -> Any:
+async def _read_json(request: Request, limits: Limits) -> Any:
+    limit, loop = limits.body_bytes, asyncio.get_running_loop()
     # A browser lets any page send the other types, to any address, without asking.
     if request.headers.get("content-type", "").split(";")[0].strip().lower() != "application/json":
         raise ApiError(415, "Send the header Content-Type: application/json.")
@@ -103,11 +105,16 @@ async def _read_json(request: Request, limit: int) -> Any:
         raise too_large
     data = bytearray()
     try:
-        async for part in request.stream():
-            data += part
-            if len(data) > limit:
-                raise too_large
+        async with asyncio.timeout(limits.stall_seconds) as patience:
+            async for part in request.stream():
+                data += part
+                if len(data) > limit:
+                    raise too_large
+                patience.reschedule(loop.time() + limits.stall_seconds)
         return from_json(data, allow_inf_nan=False)
+    except TimeoutError:
+        message = f"No more of the body came for {limits.stall_seconds:g} seconds."
+        raise ApiError(408, message) from None
     except ClientDisconnect:
         raise ApiError(400, "The body was cut short.") from None
     except ValueError as error:

@@ -27,7 +27,18 @@ _IDLE: dict[str, object] = {
 TemplateSwitch = Literal["enable_thinking", "thinking", "reasoning_effort"]
 Alternatives = Annotated[int, Field(ge=0, le=20)]
 Stop = Annotated[str, Field(max_length=256)]
-TokenIds = Annotated[list[Annotated[int, Field(strict=True, ge=0)]], Field(min_length=1)]
+# A list is checked up to its first fault. An error for each item would hold up every client.
+TokenIds = Annotated[
+    list[Annotated[int, Field(strict=True, ge=0)]], Field(min_length=1, fail_fast=True)
+]
+_MOST_FIELDS = 256
+_MOST_ITEMS = 16_384
+
+
+def _few_fields(fields: object) -> object:
+    if isinstance(fields, dict) and len(fields) > _MOST_FIELDS:
+        raise ValueError(f"an object may have at most {_MOST_FIELDS} fields")
+    return fields
 
 
 def _listed(value: object) -> object:
@@ -78,7 +89,9 @@ class Body(BaseModel):
     stream_options: StreamOptions = StreamOptions()
     response_format: ResponseFormat | None = None
     max_tokens: int | None = None
-    stop: Annotated[list[Stop], BeforeValidator(_listed), Field(max_length=32)] | None = None
+    stop: (
+        Annotated[list[Stop], Field(max_length=32, fail_fast=True), BeforeValidator(_listed)] | None
+    ) = None
     temperature: float | None = None
     top_p: float | None = None
     top_k: int | None = None
@@ -93,6 +106,7 @@ class Body(BaseModel):
     def _drop_what_says_nothing(cls, fields: Any) -> Any:
         if not isinstance(fields, dict):
             raise ValueError("the body must be a JSON object")
+        _few_fields(fields)
         return {
             name: value
             for name, value in fields.items()
@@ -119,7 +133,12 @@ class Body(BaseModel):
 class CompletionBody(Body):
     is_chat = False
 
-    prompt: Annotated[list[str | TokenIds], BeforeValidator(_listed), Field(min_length=1)]
+    prompt: Annotated[
+        list[str | TokenIds],
+        Field(min_length=1, max_length=_MOST_ITEMS),
+        Field(fail_fast=True),
+        BeforeValidator(_listed),
+    ]
     logprobs: Alternatives | None = None
 
     def prompts(self, system: str | None) -> list[Any]:
@@ -135,7 +154,7 @@ class Turn(BaseModel):
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: Annotated[str, BeforeValidator(_text_of)] = ""
     name: str | None = None
-    tool_calls: list[dict[str, Any]] | None = None
+    tool_calls: Annotated[list[dict[str, Any]], Field(fail_fast=True)] | None = None
     tool_call_id: str | None = None
 
     def message(self) -> Message:
@@ -154,14 +173,16 @@ class NamedChoice(BaseModel):
 class ChatBody(Body):
     is_chat = True
 
-    messages: list[Turn] = Field(min_length=1)
+    messages: list[Turn] = Field(min_length=1, max_length=_MOST_ITEMS, fail_fast=True)
     max_completion_tokens: int | None = None
     logprobs: bool = False
     top_logprobs: Alternatives = 0
-    tools: list[Schema] = Field(default_factory=list, max_length=128)
+    tools: list[Schema] = Field(default_factory=list, max_length=128, fail_fast=True)
     tool_choice: Literal["auto", "none", "required"] | NamedChoice = "auto"
     parallel_tool_calls: bool = True
-    chat_template_kwargs: dict[TemplateSwitch, bool | str] | None = None
+    chat_template_kwargs: (
+        Annotated[dict[TemplateSwitch, bool | str], BeforeValidator(_few_fields)] | None
+    ) = None
     continue_final_message: bool = False
     add_generation_prompt: bool | None = None
 

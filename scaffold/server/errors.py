@@ -14,7 +14,11 @@ from scaffold.core.base.errors import (
 )
 
 _TYPES = {401: "authentication_error", 429: "rate_limit_error"}
-_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
+_HEADERS = {
+    401: {"WWW-Authenticate": "Bearer"},
+    408: {"Connection": "close"},
+    429: {"Retry-After": "1"},
+}
 _LONGEST_MESSAGE = 1000  # A message may quote the request.
 
 

@@ -53,6 +53,7 @@ class Exchange(Response):
         self._news = asyncio.Event()
         self._ended = False  # Unlike `handle.done`, it is set after the last step has been added.
         self.client_left = False
+        self.is_closed = asyncio.Event()  # The client has taken the reply, or has left.
 
     def watcher(self, choice: int) -> Callable[[Token], None]:
         """A `stop_when` that never stops. Unlike a `Chunk`, it sees log-probabilities."""
@@ -88,10 +89,13 @@ class Exchange(Response):
                 await self._send_stream(send)
             else:
                 whole = _dump(self._reply.whole(self.handle.output, self.handle.usage))
-                await Response(whole, media_type="application/json")(scope, receive, send)
+                headers = Response(whole, media_type="application/json").raw_headers
+                await send({"type": "http.response.start", "status": 200, "headers": headers})
+                await _send_last(send, whole)
         except OSError:  # How newer versions of ASGI say that the client has left.
             self.client_left = True
         finally:
+            self.is_closed.set()
             listener.cancel()
             self.handle.cancel()
 
@@ -118,11 +122,17 @@ class Exchange(Response):
             data += _events(self._reply.rest(self.handle.output, self.handle.usage))
         else:
             data += _events([as_api_error(self.handle.error).body])
-        await send({"type": "http.response.body", "body": data + b"data: [DONE]\n\n"})
+        await _send_last(send, data + b"data: [DONE]\n\n")
 
     def _take_steps(self) -> bytes:
         steps, self._steps = self._steps, []
         return _events([chunk for step in steps for chunk in self._reply.step(step)])
+
+
+async def _send_last(send: Send, data: bytes) -> None:
+    """A send waits only for the data before it. The second one waits for a client that lags."""
+    await send({"type": "http.response.body", "body": data, "more_body": True})
+    await send({"type": "http.response.body"})
 
 
 def _events(chunks: list[Json]) -> bytes:

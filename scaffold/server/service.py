@@ -27,12 +27,16 @@ _CLIENT_LEFT = 499  # nginx's number for it.
 
 @dataclass(frozen=True)
 class Limits:
-    """`requests` counts those that run and those that wait."""
+    """`requests` counts those that run, those that wait, and those whose reply is not yet read.
+
+    A client that sends or reads nothing for `stall_seconds`, when it is its turn, is dropped.
+    """
 
     body_bytes: int
     n: int
     tokens: int
     requests: int
+    stall_seconds: float = 30
 
 
 class Service:
@@ -112,10 +116,9 @@ class Service:
             raise ApiError(429, message, code="rate_limit_exceeded")
 
     async def _account(self, name: str, exchange: Exchange) -> None:
-        """A request keeps its place until its work has stopped, whenever its client left."""
+        """A request keeps its place until its work has stopped and its client is done or gone."""
         started = time.monotonic()
         await exchange.see_out()
-        del self._active[exchange]
         error = exchange.handle.error
         status = 200
         if error is not None:
@@ -124,6 +127,8 @@ class Service:
                 trace = None if isinstance(error, ScaffoldError) else error
                 logger.error("A request for %s failed: %s", name, describe(error), exc_info=trace)
         self.metrics.record(name, status, time.monotonic() - started, exchange.handle.usage)
+        await exchange.is_closed.wait()
+        del self._active[exchange]
 
 
 def _is_live(body: Body, method: AnyController) -> bool:

@@ -3,6 +3,7 @@
 import asyncio
 import http.client
 import json
+import socket
 import threading
 import time
 from contextlib import closing, contextmanager
@@ -97,6 +98,7 @@ def eventually(condition):
 @contextmanager
 def serving(worker, methods, *, api_key=None, system=None, timeout=None, **limits):
     with ScaffoldingLlm(answer, worker, timeout=timeout) as llm, bind("127.0.0.1", 0) as sock:
+        sock.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 8192)  # A short reply fills it.
         stats = getattr(worker, "stats", None)
         limits = replace(LIMITS, **limits)
         service = Service(llm, methods, limits, system=system, engine_stats=stats)

@@ -19,7 +19,11 @@ Inner = Callable[..., Steps[Any]]
 Same = Callable[[Any, Any], bool]
 Outcome = ScaffoldingOutput | BaseException
 
+MOST_SAMPLES = 100_000  # A method makes its branches at once, and each takes kilobytes.
+
 Count = Annotated[int, Field(ge=1)]
+Width = Annotated[int, Field(ge=1, le=MOST_SAMPLES)]
+"""A count of samples or steps that a method may ask for at once."""
 Share = Annotated[float, Field(gt=0, le=1)]
 Text = Annotated[str, Field(min_length=1)]
 
@@ -38,9 +42,29 @@ class Method(Controller):
                     f"{type(self).__name__} cannot take {name}={reprlib.repr(value)}. "
                     f"{error.errors()[0]['msg']}."
                 ) from None
+        if (width := _nested_width(self)) > MOST_SAMPLES:
+            raise ConfigError(
+                f"{type(self).__name__} would ask for {width:,} samples at once, counting those of "
+                f"its inner methods. The limit is {MOST_SAMPLES:,}. Lower one of the widths."
+            )
+
+    @property
+    def _width(self) -> int:
+        """The most calls of `inner` or of a scorer that it makes at once."""
+        return max((getattr(self, name) for name in _widths(type(self))), default=1)
 
     def clone(self) -> Self:
         return self
+
+
+def _nested_width(method: object) -> int:
+    if not isinstance(method, Method):
+        return 1
+    return method._width * _nested_width(getattr(method, "inner", None))
+
+
+def _widths(method: Any) -> list[str]:
+    return [field.name for field in dataclasses.fields(method) if field.type is Width]
 
 
 @functools.cache

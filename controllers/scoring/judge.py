@@ -19,7 +19,7 @@ from scaffold import (
     run_parallel,
 )
 from scaffold.controllers.answers.extract import is_cut
-from scaffold.controllers.base.method import is_starved
+from scaffold.controllers.base.method import MOST_SAMPLES, is_starved
 from scaffold.controllers.base.templates import as_text, check_template, fill
 from scaffold.core.base.errors import check_count
 from scaffold.core.contracts.results import Scale, is_outside
@@ -74,6 +74,8 @@ class Judge:
     ) -> None:
         check_template("A Judge's template", template, "response")
         check_count("n", n)
+        if n > MOST_SAMPLES:
+            raise ConfigError(f"A Judge takes an n of at most {MOST_SAMPLES}, not {n}.")
         if not callable(parse):
             raise ConfigError(f"parse must be a function of the judge's reply, not {parse!r}.")
         defaults = {"worker_tag": worker_tag, "max_tokens": 512, "temperature": 0.7 * (n > 1)}

@@ -70,15 +70,22 @@ def reward_task(prompt: Any, response: str, kwargs: Mapping[str, Any], **more: A
 
 
 def rate(
-    scorer: Scorer, task: RewardTask, sample: ScaffoldingOutput, *, earlier: Sequence[float] | None
+    scorer: Scorer, task: RewardTask, logprob: float | None, *, earlier: Sequence[float] | None
 ) -> Steps[Rated]:
     """What the scorer makes of a sample. It has no scores if no tokens are left to judge it.
 
+    `logprob` is the mean of the sample's log-probabilities, if it has any.
     In a search, `earlier` has the scores of the steps before, and each step gets a score.
     """
     before = earlier or ()
     if isinstance(scorer, SelfConfidence):
-        return Rated((*before, _mean_logprob(sample)), "logprob")
+        if logprob is None:
+            raise ConfigError(
+                "SelfConfidence needs log-probabilities, and the sample has none. The inner "
+                "controller must ask for them (logprobs=0) and return its Generation, and the "
+                "worker must give them."
+            )
+        return Rated((*before, logprob), "logprob")
     if isinstance(scorer, Judge):
         try:
             return Rated((*before, (yield from scorer.rate(task))), scorer._scale)
@@ -104,7 +111,8 @@ def with_score(sample: ScaffoldingOutput, score: float | None) -> ScaffoldingOut
 def scored(
     scorer: Scorer, prompt: Any, sample: ScaffoldingOutput, kwargs: Mapping[str, Any]
 ) -> Steps[tuple[ScaffoldingOutput, Rated]]:
-    rated = yield from rate(scorer, reward_task(prompt, sample.text, kwargs), sample, earlier=None)
+    task = reward_task(prompt, sample.text, kwargs)
+    rated = yield from rate(scorer, task, _mean_logprob(sample), earlier=None)
     return with_score(sample, rated.scores[0] if rated.scores else None), rated
 
 
@@ -118,13 +126,7 @@ def best_of(samples: Sequence[ScaffoldingOutput]) -> ScaffoldingOutput:
     return max(samples, key=lambda sample: (standing(sample), rank(sample)))
 
 
-def _mean_logprob(sample: ScaffoldingOutput) -> float:
+def _mean_logprob(sample: ScaffoldingOutput) -> float | None:
     tokens = None if sample.generation is None else sample.generation.logprobs
     logprobs = TokenArray.of(tokens or ()).known_logprobs()
-    if not logprobs:
-        raise ConfigError(
-            "SelfConfidence needs log-probabilities, and the sample has none. The inner "
-            "controller must ask for them (logprobs=0) and return its Generation, and the "
-            "worker must give them."
-        )
-    return fmean(logprobs)
+    return fmean(logprobs) if logprobs else None

@@ -5,7 +5,7 @@ from itertools import cycle, islice
 from typing import Any
 
 from scaffold import ScaffoldingOutput, Steps
-from scaffold.controllers.base.method import Count
+from scaffold.controllers.base.method import Count, Width
 from scaffold.controllers.search.tree import ROOT, Node, Search, Tree
 
 
@@ -16,7 +16,7 @@ class BeamSearch(Search):
     An answer that ends leaves the beam, and is ranked with the others at the end.
     """
 
-    n: Count = 16
+    n: Width = 16
     m: Count = 4
 
     def generate(self, prompt: Any, **kwargs: Any) -> Steps[ScaffoldingOutput]:

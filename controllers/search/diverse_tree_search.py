@@ -5,7 +5,7 @@ from itertools import chain
 from typing import Any
 
 from scaffold import ScaffoldingOutput, Steps, run_parallel
-from scaffold.controllers.base.method import Count
+from scaffold.controllers.base.method import Count, Width
 from scaffold.controllers.search.tree import ROOT, Search, Tree
 
 
@@ -13,7 +13,7 @@ from scaffold.controllers.search.tree import ROOT, Search, Tree
 class DiverseTreeSearch(Search):
     """Grows `n / m` independent subtrees. Each samples `m` steps and keeps the best, to the end."""
 
-    n: Count = 16
+    n: Width = 16
     m: Count = 4
 
     def generate(self, prompt: Any, **kwargs: Any) -> Steps[ScaffoldingOutput]:

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 from pydantic import Field
 
 from scaffold import ScaffoldingOutput, Steps, run_parallel
-from scaffold.controllers.base.method import Count
+from scaffold.controllers.base.method import Width
 from scaffold.controllers.search.tree import ROOT, Node, Search, Tree
 from scaffold.core.contracts.scales import value
 
@@ -40,10 +40,14 @@ class MCTS(Search):
         exploration: The weight of UCT's bonus. Scores count as values from 0 to 1, on any scale.
     """
 
-    n: Count = 16
-    m: Count = 4
-    leaves: Count = 4
+    n: Width = 16
+    m: Width = 4
+    leaves: Width = 4
     exploration: Annotated[float, Field(ge=0)] = 0.5
+
+    @property
+    def _width(self) -> int:
+        return min(self.leaves, self.n) * self.m
 
     def generate(self, prompt: Any, **kwargs: Any) -> Steps[ScaffoldingOutput]:
         tree = Tree(self, prompt, kwargs)

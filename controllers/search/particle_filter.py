@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from scaffold import ScaffoldingOutput, Steps
-from scaffold.controllers.base.method import Count
+from scaffold.controllers.base.method import Width
 from scaffold.controllers.search.tree import ROOT, Node, Search, Tree
 from scaffold.core.contracts.scales import logit
 
@@ -22,7 +22,7 @@ class ParticleFilter(Search):
         logits: Scores that state no scale are logits.
     """
 
-    n: Count = 16
+    n: Width = 16
     logits: bool = False
 
     def generate(self, prompt: Any, **kwargs: Any) -> Steps[ScaffoldingOutput]:

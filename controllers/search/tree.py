@@ -6,6 +6,7 @@ from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, Literal, TypeVar
 
 from scaffold import ConfigError, Generation, ScaffoldingOutput, Steps, Token, run_parallel
+from scaffold.controllers.answers.extract import is_cut
 from scaffold.controllers.base.method import (
     Count,
     Inner,
@@ -14,11 +15,10 @@ from scaffold.controllers.base.method import (
     as_output,
     conclude,
     is_starved,
-    is_whole,
     raise_unknown_scale,
 )
 from scaffold.controllers.base.sample import Sample
-from scaffold.controllers.base.writer import BLANK, Writer, join
+from scaffold.controllers.base.writer import BLANK, Draft, Writer
 from scaffold.controllers.scoring.scorers import (
     Scorer,
     best_of,
@@ -28,6 +28,7 @@ from scaffold.controllers.scoring.scorers import (
     with_score,
 )
 from scaffold.core.contracts.scales import Known, Rated, scales_of, value
+from scaffold.core.contracts.tokens import TokenArray
 
 T = TypeVar("T")
 
@@ -53,26 +54,27 @@ class Search(Method):
     max_steps: Count = 40
 
 
-@dataclass(frozen=True)
 class Node:
-    """An answer so far. It is `done` when it has ended or has no tokens left."""
+    """An answer so far. It is `done` when it has ended or has no tokens left.
 
-    output: ScaffoldingOutput
-    rated: Rated = field(default_factory=Rated)
-    depth: int = 0
-    done: bool = False
+    `steps` are those that a separator has ended, and `rest` is the text after the last separator.
+    It is no dataclass, since a trace would then store the whole answer again for each step.
+    """
 
-    @property
-    def draft(self) -> Generation:
-        return self.output.generation or BLANK
+    def __init__(self, draft: Draft, depth: int = 0, *, done: bool = False) -> None:
+        self.draft, self.depth, self.done = draft, depth, done
+        self.rated = Rated()
+        self.steps: list[str] = []
+        self.rest = ""
+        # It ran into a token limit, and so can never become a whole answer.
+        self.is_dead_end = done and is_cut(draft.generation())
 
-    @property
-    def is_dead_end(self) -> bool:
-        """Whether it ran into a token limit, and so can never become a whole answer."""
-        return self.done and not is_whole(self.output)
+    def __repr__(self) -> str:
+        score = f", scored {self.rated.scores[-1]:g}" if self.rated.scores else ""
+        return f"Step {self.depth}{score}: {self.draft.raw_text[-120:]}"
 
 
-ROOT = Node(as_output(BLANK))
+ROOT = Node(BLANK)
 
 
 class Tree:
@@ -145,22 +147,30 @@ class Tree:
 
     def child(self, parent: Node, piece: Generation, *, done: bool) -> Steps[Node]:
         """The parent with one more step, scored."""
-        search, draft = self._search, join(parent.draft, piece)
+        search, draft = self._search, self.writer.join(parent.draft, piece)
+        is_stopped = len(draft.raw_text) < len(parent.draft.raw_text)
+        done = done or is_stopped
         if not done and self.writer.room(draft) == 0:
-            draft, done = draft.model_copy(update={"finish_reason": "length"}), True
+            draft, done = draft.ending("length"), True
         elif not done and draft.finish_reason == "stop":  # The answer goes on after this step.
-            draft = draft.model_copy(update={"finish_reason": "stop_when"})
-        steps = [step.strip() for step in draft.raw_text.split(search.separator) if step.strip()]
+            draft = draft.ending("stop_when")
+        node = Node(draft, parent.depth + 1, done=done)
+        known = ROOT if is_stopped else parent
+        new_text = draft.raw_text[len(known.draft.raw_text) :]
+        *ended, node.rest = (known.rest + new_text).split(search.separator)
+        node.steps = known.steps + _stripped(ended)
+        steps = node.steps + _stripped([node.rest])
         response = draft.raw_text.rstrip() if done else draft.raw_text
         task = reward_task(self._prompt, response, self._kwargs, steps=steps)
-        output = as_output(draft)
         # An answer may end with no further step. Then the last step is scored again.
-        earlier = parent.rated.scores if piece.raw_text.strip() else parent.rated.scores[:-1]
-        rated = yield from rate(search.scorer, task, output, earlier=earlier)
+        has_step = new_text.strip() and not is_stopped
+        earlier = parent.rated.scores if has_step else parent.rated.scores[:-1]
+        rated = yield from rate(search.scorer, task, draft.mean_logprob, earlier=earlier)
         if rated.scale is None and getattr(search, "logits", False):
             rated = Rated(rated.scores, "logit")
         self.starved |= not rated.scores or draft.budget_exceeded
-        return Node(output, rated, parent.depth + 1, done)
+        node.rated = rated
+        return node
 
     def conclude(self, nodes: Iterable[Node]) -> ScaffoldingOutput:
         """The best whole answer among the nodes, or else the best part of one."""
@@ -169,7 +179,9 @@ class Tree:
             raise self.errors[0]
         outputs = []
         for node, score in zip(nodes, self.scores(nodes), strict=True):
-            output = with_score(node.output, score if node.rated.scores else None)
+            output = with_score(
+                as_output(node.draft.generation()), score if node.rated.scores else None
+            )
             outputs.append(output if node.done else output.model_copy(update={"cut_short": 1}))
         winner = best_of(outputs)
         starved = {"budget_exceeded": True} if self.starved else {}
@@ -185,22 +197,39 @@ class Tree:
             return (yield from self.child(node, piece, done=True))
         # Not `stop`, after which there is no telling the separator from the end of the answer.
         separator = self._search.separator
-        piece = yield from self.writer.piece(node.draft, stop_when=StepEnd(separator))
+        watcher, room = StepEnd(separator), self.writer.room(node.draft)
+        cap = room if "max_tokens" in self.writer.sampling else None
+        if cap is None and room != self.writer.limit:
+            # The cap is a worker's default. In the task it would change the journal's key.
+            watcher.room = room
+        piece = yield from self.writer.piece(node.draft, stop_when=watcher, max_tokens=cap)
         if end := _step_end(piece.raw_text, separator):
-            piece = piece.model_copy(update={"raw_text": piece.raw_text[:end]})
+            tokens = piece.logprobs and TokenArray.of(piece.logprobs).up_to(end)
+            piece = piece.model_copy(update={"raw_text": piece.raw_text[:end], "logprobs": tokens})
+        elif piece.finish_reason == "stop_when" and watcher.room is not None:
+            piece = piece.model_copy(update={"finish_reason": "length"})
         return (yield from self.child(node, piece, done=not end))
 
 
 @dataclass
 class StepEnd:
-    """A `stop_when` watcher for the end of one step."""
+    """A `stop_when` watcher for the end of one step, or of the `room` for its tokens."""
 
     separator: str
-    text: str = ""
+    room: int | None = None
+    tail: str = ""  # Enough of the step's end for a separator to begin in, and one character.
+    seen: int = 0
 
     def __call__(self, token: Token) -> bool:
-        self.text += token.text
-        return _step_end(self.text, self.separator) > 0
+        text = self.tail + token.text if self.tail else token.text.lstrip()
+        self.tail, self.seen = text[-len(self.separator) :], self.seen + 1
+        # A last token with no text may be the EOS, which makes the answer whole.
+        is_full = self.room is not None and self.seen + bool(token.text) > self.room
+        return is_full or text.find(self.separator, 1) >= 0
+
+
+def _stripped(steps: list[str]) -> list[str]:
+    return [step.strip() for step in steps if step.strip()]
 
 
 def _step_end(text: str, separator: str) -> int:

@@ -6,8 +6,9 @@ from typing import Any
 
 from scaffold import ConfigError, Generation, RewardTask, ScaffoldingOutput, Steps
 from scaffold.controllers.answers.extract import is_cut
-from scaffold.controllers.base.method import Count, Text, as_output, is_whole, output_of
+from scaffold.controllers.base.method import Count, Text, Width, is_whole, output_of
 from scaffold.controllers.base.templates import as_text, check_template, fill
+from scaffold.controllers.base.writer import BLANK
 from scaffold.controllers.scoring.judge import Judge
 from scaffold.controllers.scoring.scorers import Scorer, SelfConfidence
 from scaffold.controllers.search.tree import ROOT, Node, Search, Tree
@@ -63,9 +64,9 @@ class TreeOfThoughts(Search):
         scorer: By default the model says sure, likely or impossible, three times.
     """
 
-    b: Count = 5
-    m: Count = 5
-    samples: Count = 1
+    b: Width = 5
+    m: Width = 5
+    samples: Width = 1
     propose: str = _PROPOSE
     scorer: Scorer = _EVALUATOR
     separator: Text = "\n"
@@ -79,6 +80,10 @@ class TreeOfThoughts(Search):
                 "SelfConfidence cannot score a thought, which is one line of a longer reply. "
                 "Give TreeOfThoughts a Judge, a function or a worker's tag."
             )
+
+    @property
+    def _width(self) -> int:
+        return self.b * self.samples * self.m
 
     def generate(self, prompt: Any, **kwargs: Any) -> Steps[ScaffoldingOutput]:
         tree = Tree(self, prompt, kwargs)
@@ -103,7 +108,7 @@ class TreeOfThoughts(Search):
         if tree.starved and replies and not answers and states == [ROOT]:
             # The tokens went on a list that holds no thought. The answer is empty, as a sample's
             # is when they end before its first word.
-            return tree.conclude([Node(as_output(Generation(text="", finish_reason="length")))])
+            return tree.conclude([Node(BLANK.ending("length"))])
         return tree.conclude(answers or states)
 
     def _ask(

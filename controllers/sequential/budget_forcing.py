@@ -10,7 +10,7 @@ from scaffold import BudgetExceeded, ConfigError, Generation, ScaffoldingOutput,
 from scaffold.controllers.answers import extract_answer
 from scaffold.controllers.base.method import Count, Inner, Method, Text, as_output
 from scaffold.controllers.base.sample import Sample
-from scaffold.controllers.base.writer import BLANK, Writer, join
+from scaffold.controllers.base.writer import BLANK, Writer
 
 
 @dataclass(frozen=True)
@@ -50,10 +50,9 @@ class BudgetForcing(Method):
         if writer.limit is not None and cap >= writer.limit:
             cap = writer.limit * 3 // 4 or 1
         floor = min(self.min_thinking_tokens, cap)
-        stops = writer.sampling.get("stop", [])
-        stops = [self.end, *([stops] if isinstance(stops, str) else stops)]
+        stops = [self.end, *writer.stops]
 
-        draft = join(BLANK, (yield from writer.piece(BLANK, max_tokens=cap, stop=stops)))
+        draft = yield from writer.extend(BLANK, max_tokens=cap, stop=stops)
         waits = 0
         try:
             # Counting the waits too ends the loop for a worker that reports no usage.
@@ -62,15 +61,14 @@ class BudgetForcing(Method):
                 and (spent := draft.usage.completion_tokens + waits) < floor
                 and waits < (self.max_waits or math.inf)
             ):
-                nudged = join(draft, " " * (not draft.raw_text[-1:].isspace()) + self.wait)
-                piece = yield from writer.piece(nudged, max_tokens=cap - spent, stop=stops)
-                draft, waits = join(nudged, piece), waits + 1
-            if (closing := self._closing(draft)) and writer.room(draft) != 0:
-                closed = join(draft, closing)
-                draft = join(closed, (yield from writer.piece(closed)))
+                nudged = draft.insert(" " * (not draft.raw_text[-1:].isspace()) + self.wait)
+                draft = yield from writer.extend(nudged, max_tokens=cap - spent, stop=stops)
+                waits += 1
+            if (closing := self._closing(draft.generation())) and writer.room(draft) != 0:
+                draft = yield from writer.extend(draft.insert(closing))
         except BudgetExceeded:
-            return _starved(draft)
-        return as_output(draft)
+            return _starved(draft.generation())
+        return as_output(draft.generation())
 
     def _closing(self, draft: Generation) -> str:
         """What leads from the thought to the answer. Nothing, if the draft is the answer."""

@@ -6,7 +6,6 @@ from typing import Any
 
 from scaffold import (
     CallTask,
-    Generation,
     GenerationTask,
     ScaffoldingOutput,
     Steps,
@@ -15,7 +14,7 @@ from scaffold import (
 from scaffold.controllers.answers import same_answer
 from scaffold.controllers.base.method import Count, Inner, Method, Same, as_output, conclude
 from scaffold.controllers.base.sample import Sample
-from scaffold.controllers.base.writer import BLANK, Writer, join
+from scaffold.controllers.base.writer import BLANK, LONGEST_CHARACTER, Draft, Writer
 
 _CUE = "... Oh, I suddenly got the answer to the whole problem, **Final Answer**\n\n\\[ \\boxed{"
 _HESITATION = re.compile(r"\b(?:wait|hold|but|okay|no|hmm)\b", re.IGNORECASE)
@@ -45,12 +44,11 @@ class Dynasor(Method):
 
     def generate(self, prompt: Any, **kwargs: Any) -> Steps[ScaffoldingOutput]:
         writer = Writer(self.inner, prompt, kwargs)
-        chunk, limit = self.chunk_tokens, writer.limit or _MAX_TOKENS
         own = {name: value for name, value in writer.sampling.items() if name in _CONTEXT}
         own |= {"max_tokens": self.probe_tokens, "temperature": 0.6, "top_p": 0.95}
         answers: list[str | None] = []  # None where a probe hesitated, failed or gave no answer.
 
-        def is_settled(trace: Generation) -> Steps[bool]:
+        def is_settled(trace: Draft) -> Steps[bool]:
             answers.append(None)
             probe = yield GenerationTask(
                 prompt=prompt, prefix=writer.prefix(trace) + self.cue, **own
@@ -62,23 +60,27 @@ class Dynasor(Method):
                 return False
             return bool((yield CallTask(fn=self._all_same, args=(last,), data=own.get("data"))))
 
-        trace = join(BLANK, (yield from writer.piece(BLANK, max_tokens=min(chunk, limit))))
+        def next_chunk(trace: Draft, written: int) -> int:
+            # A shorter chunk might end inside the same character every time.
+            size = max(self.chunk_tokens, LONGEST_CHARACTER * trace.is_split)
+            return min(size, (writer.limit or _MAX_TOKENS) - written)
+
+        written = next_chunk(BLANK, 0)
+        trace = yield from writer.extend(BLANK, max_tokens=written)
         errors: list[BaseException] = []
-        for written in range(chunk, limit, chunk):
-            if trace.finish_reason != "length":
-                break
-            more = writer.piece(trace, max_tokens=min(chunk, limit - written))
+        while trace.finish_reason == "length" and (size := next_chunk(trace, written)) > 0:
+            trace, written = trace.mended(), written + size
+            more = writer.piece(trace, max_tokens=size)
             branches: list[Steps[Any]] = [is_settled(trace), more]
             results = yield from run_parallel(
                 branches, until=lambda results: results[0] is True, return_exceptions=True
             )
             errors += [result for result in results if isinstance(result, BaseException)]
             if results[0] is True:
-                trace = trace.model_copy(update={"finish_reason": "stop"})
-                return _output(trace, answers[-1], errors)
+                return _output(trace.ending("stop"), answers[-1], errors)
             if isinstance(results[1], BaseException):
                 break
-            trace = join(trace, results[1])
+            trace = writer.join(trace, results[1])
         latest = next(filter(None, reversed(answers)), None)
         return _output(trace, latest if trace.finish_reason == "length" else None, errors)
 
@@ -96,11 +98,9 @@ def _boxed(reply: str) -> str | None:
     return None
 
 
-def _output(
-    trace: Generation, probed: str | None, errors: list[BaseException]
-) -> ScaffoldingOutput:
-    output = as_output(trace)
+def _output(trace: Draft, probed: str | None, errors: list[BaseException]) -> ScaffoldingOutput:
+    output = as_output(trace.generation())
     if probed is not None:
-        text = f"{trace.text}\n\nFinal answer: \\boxed{{{probed}}}".lstrip()
+        text = f"{output.text}\n\nFinal answer: \\boxed{{{probed}}}".lstrip()
         output = output.model_copy(update={"text": text, "answer": probed})
     return conclude(output, [output, *errors], candidates=[])

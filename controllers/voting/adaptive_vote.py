@@ -6,7 +6,7 @@ from typing import Any
 
 from scaffold import ScaffoldingOutput, Steps, run_parallel
 from scaffold.controllers.answers import extract_answer, same_answer
-from scaffold.controllers.base.method import Count, Inner, Method, Outcome, Same, Share, is_starved
+from scaffold.controllers.base.method import Inner, Method, Outcome, Same, Share, Width, is_starved
 from scaffold.controllers.base.sample import Sample
 from scaffold.controllers.voting.tally import Extract, Tally
 
@@ -21,7 +21,7 @@ class AdaptiveVote(Method):
 
     inner: Inner = field(default_factory=Sample)
     _: KW_ONLY
-    max_n: Count = 40
+    max_n: Width = 40
     threshold: Share = 0.95
     extract: Extract = extract_answer
     same: Same = same_answer

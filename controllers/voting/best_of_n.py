@@ -6,11 +6,11 @@ from typing import Any
 from scaffold import ScaffoldingOutput, Steps, run_parallel
 from scaffold.controllers.answers import extract_answer, same_answer
 from scaffold.controllers.base.method import (
-    Count,
     Inner,
     Method,
     Outcome,
     Same,
+    Width,
     conclude,
     is_whole,
     survivors,
@@ -38,7 +38,7 @@ class BestOfN(Method):
 
     inner: Inner = field(default_factory=Sample)
     _: KW_ONLY
-    n: Count = 8
+    n: Width = 8
     scorer: Scorer = "reward"
     weighted: bool = False
     good_enough: float | None = None

@@ -2,6 +2,7 @@
 
 import math
 from collections import deque
+from collections.abc import Iterable
 from dataclasses import KW_ONLY, dataclass, field
 from statistics import fmean
 from typing import Annotated, Any
@@ -17,6 +18,7 @@ from scaffold.controllers.base.method import (
     Outcome,
     Same,
     Share,
+    Width,
     is_starved,
     is_whole,
     sampling_of,
@@ -45,7 +47,7 @@ class DeepConf(Method):
 
     inner: Inner = field(default_factory=Sample)
     _: KW_ONLY
-    n: Count = 256
+    n: Width = 256
     warmup: Count = 16
     keep: Annotated[float, Field(ge=1, le=100)] = 10  # Below 1, a share was surely meant.
     window_tokens: Count = 2048
@@ -101,8 +103,9 @@ class DeepConf(Method):
 
     def _lowest(self, sample: ScaffoldingOutput) -> float:
         confidence = Confidence(self.window_tokens)
-        for token in (sample.generation and sample.generation.logprobs) or ():
-            confidence(token)
+        tokens = TokenArray.of((sample.generation and sample.generation.logprobs) or ())
+        for logprobs in tokens.top_logprobs():
+            confidence.add(logprobs)
         if not confidence.recent:
             raise ConfigError(
                 "DeepConf needs top log-probabilities, and a trace has none. The inner controller "
@@ -123,9 +126,12 @@ class Confidence:
     lowest: float = math.inf
 
     def __call__(self, token: Token) -> bool:
+        return self.add(TokenArray.of(token.top_logprobs).logprobs)
+
+    def add(self, alternatives: Iterable[float]) -> bool:
+        """Take one token's top log-probabilities, among which NaN is a missing one."""
         # Servers write a very low number, or minus infinity, for a token that cannot occur.
-        known = TokenArray.of(token.top_logprobs).known_logprobs()
-        logprobs = [max(logprob, -100.0) for logprob in known]
+        logprobs = [each if each > -100 else -100.0 for each in alternatives if each == each]
         if not logprobs:  # Some servers give none for the last token.
             return False
         self.recent.append(-fmean(logprobs))

@@ -5,7 +5,7 @@ from typing import Any
 
 from scaffold import ScaffoldingOutput, Steps, run_parallel
 from scaffold.controllers.answers import extract_answer, same_answer
-from scaffold.controllers.base.method import Count, Inner, Method, Outcome, Same
+from scaffold.controllers.base.method import Inner, Method, Outcome, Same, Width
 from scaffold.controllers.base.sample import Sample
 from scaffold.controllers.voting.tally import Extract, Tally
 
@@ -22,7 +22,7 @@ class MajorityVote(Method):
 
     inner: Inner = field(default_factory=Sample)
     _: KW_ONLY
-    n: Count = 8
+    n: Width = 8
     extract: Extract = extract_answer
     same: Same = same_answer
     early_stop: bool = True

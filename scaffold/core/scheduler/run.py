@@ -3,13 +3,15 @@
 import reprlib
 from asyncio import TimerHandle
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
+from functools import partial
 from types import GeneratorType
 from typing import TYPE_CHECKING, Any
 
 from scaffold.core.base.errors import ConfigError, RequestCancelled
 from scaffold.core.base.loop import logger
 from scaffold.core.contracts.task_collections import TaskCollection
+from scaffold.core.contracts.tasks import Tag, current_defaults, tag_name
 from scaffold.core.scheduler.budget import Budget
 from scaffold.core.scheduler.call import Call
 from scaffold.core.scheduler.frame import Frame
@@ -38,7 +40,8 @@ class Run:
         self.handle = handle
         self.settings = settings = handle._settings
         self.key = handle._key
-        self.context = handle._context
+        self.context = handle._context.copy()
+        self.context.run(current_defaults.set, partial(_defaults_of, scheduler))
         self.streams = handle._chunks is not None
         self.budget = None if settings.token_budget is None else Budget(settings.token_budget)
         self.collections: dict[str, TaskCollection] = {}
@@ -159,3 +162,8 @@ class Run:
                 output, error = None, error or failure
         self.handle._resolve(output, error)
         self.scheduler.release(self.handle)
+
+
+def _defaults_of(scheduler: "Scheduler", tag: Tag) -> Mapping[str, Any]:
+    route = scheduler.routes.get(tag_name(tag))
+    return {} if route is None else route[1].defaults

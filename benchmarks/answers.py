@@ -1,6 +1,7 @@
 """Measure `extract_answer` and `same_answer` against graded data.
 
-    python benchmarks/answers.py --gsm8k gsm8k-graded.jsonl --math math500.jsonl
+    python benchmarks/answers.py --gsm8k gsm8k-graded.jsonl --math math500.jsonl \\
+        --letters mmlu-pro-graded.jsonl gaokao-graded.jsonl
 
 docs/answers.md says what the files hold.
 """
@@ -14,6 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from scaffold.controllers.answers import extract_answer, same_answer
+from scaffold.controllers.answers.index import AnswerIndex
 
 Case = tuple[str | None, str | None, bool]  # two answers, and whether they should match
 
@@ -42,6 +44,26 @@ def math_pairs(rows: list[Any]) -> Iterator[Case]:
         yield a, b, False
 
 
+def math_groups(rows: list[Any]) -> str:
+    """Whether a vote's index offers every pair that `same_answer` accepts."""
+    found = (extract_answer(row["solution"]) or "" for row in rows)
+    answers = sorted({*found, *(row["answer"] for row in rows)})
+    index, equal, offered, compared = AnswerIndex(), 0, 0, 0
+    for count, answer in enumerate(answers):
+        matches = {each for each in range(count) if same_answer(answers[each], answer)}
+        candidates = set(index.candidates(answer))
+        index.add(answer)
+        equal, offered = equal + len(matches), offered + len(matches & candidates)
+        compared += len(candidates)
+    return f"MATH pairs of equal answers found by key: {offered}/{equal}, in {compared} comparisons"
+
+
+def letters(rows: list[Any], *, hinted: bool = False) -> Iterator[Case]:
+    for row in rows:
+        choices = row["options"] if hinted else None
+        yield extract_answer(row["reply"], choices=choices), row["reply_letter"], True
+
+
 def report(name: str, cases: Iterator[Case], *, misses: bool) -> None:
     start = time.perf_counter()
     agreed = total = 0
@@ -64,10 +86,13 @@ def main() -> None:
     parser = argparse.ArgumentParser(description="Measure answer extraction and comparison.")
     parser.add_argument("--gsm8k", type=Path, help="GSM8K's graded model solutions")
     parser.add_argument("--math", type=Path, help="MATH rows with `solution` and `answer`")
+    parser.add_argument(
+        "--letters", type=Path, nargs="+", default=[], help="rows with `reply` and `reply_letter`"
+    )
     parser.add_argument("--misses", action="store_true", help="print each disagreement")
     args = parser.parse_args()
-    if not (args.gsm8k or args.math):
-        parser.error("give --gsm8k, --math or both")
+    if not (args.gsm8k or args.math or args.letters):
+        parser.error("give --gsm8k, --math or --letters")
     if args.gsm8k:
         report("GSM8K grades agreed with", gsm8k(read(args.gsm8k)), misses=args.misses)
     if args.math:
@@ -75,6 +100,12 @@ def main() -> None:
         report("MATH answers found in the solution", math(rows), misses=args.misses)
         report("MATH answers found in a sentence", math_stated(rows), misses=args.misses)
         report("MATH pairs of distinct answers told apart", math_pairs(rows), misses=args.misses)
+        print(math_groups(rows))
+    for path in args.letters:
+        rows = read(path)
+        report(f"{path.stem}: letters agreed with", letters(rows), misses=args.misses)
+        if all("options" in row for row in rows):
+            report("The same, given the options", letters(rows, hinted=True), misses=args.misses)
 
 
 if __name__ == "__main__":

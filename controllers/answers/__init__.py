@@ -1,4 +1,8 @@
-"""Find the final answer in a model's text, and tell whether two answers are the same."""
+"""Find the final answer in a model's text, and tell whether two answers are the same.
+
+Start at `extract.py` for reading, at `same.py` for comparing, and at `index.py` for finding an
+answer among many.
+"""
 
 from scaffold.controllers.answers.extract import extract_answer
 from scaffold.controllers.answers.kinds import kind_of

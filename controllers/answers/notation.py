@@ -1,8 +1,10 @@
 """Strip an answer's presentation, and read it as an exact number if it is one."""
 
+import json
 import re
 from decimal import Decimal
 from fractions import Fraction
+from typing import Any
 
 SCALES = {"hundred": 2, "thousand": 3, "million": 6, "billion": 9, "trillion": 12}
 CURRENCY = "$€£¥₹"
@@ -12,6 +14,7 @@ _REWRITES = [
     (re.compile(pattern), replacement)
     for pattern, replacement in [
         (r"\\\\", r" \\\\ "),  # so that the row break in `1\\2` or `1\\ 2` is not read as `\ `
+        (r"(?<=\d)\{,\}(?=\d\d?(?!\d))", "."),
         (r"\{,\}|,\\! ?", ","),
         (r"(?<=\d)(?:\\,|[\u2009\u202f])(?=\d{3}(?!\d))", ""),
         (r"\\(?:left|right|displaystyle|textstyle)(?![a-zA-Z])", ""),
@@ -104,6 +107,14 @@ def read_number(text: str) -> Decimal | Fraction | None:
             value = int(match["whole"] or 0) + top / bottom
             return -value if match["sign"] == "-" else value
     return None
+
+
+def read_json(text: str) -> Any:
+    """The object or list that a text spells, or None. `[1, 2]` is none: it may be an interval."""
+    try:
+        return json.loads(text) if text.startswith(("{", "[")) and '"' in text else None
+    except (ValueError, RecursionError):
+        return None
 
 
 def _take_unit(pattern: re.Pattern[str], text: str) -> tuple[str, str]:

@@ -1,11 +1,15 @@
 """Whether two answers are the same: exact rules first, Math-Verify for the rest."""
 
+import math
 import re
-from typing import Any
+from collections.abc import Hashable, Sequence
+from decimal import Decimal
+from fractions import Fraction
+from typing import Any, Literal, NamedTuple
 
 from pydantic import BaseModel
 
-from scaffold.controllers.answers.notation import read_number, split_units
+from scaffold.controllers.answers.notation import read_json, read_number, split_units
 from scaffold.controllers.answers.units import units_clash
 from scaffold.controllers.answers.verifier import Verifier
 
@@ -26,6 +30,10 @@ _SPACE = re.compile(r"(?<!\d) | (?!\d)")  # `1 1/2` is not `11/2`
 _SEVERAL = re.compile(r"[,;<>!≤≥≠]|\\\\|\\(?:[lgn]eq?|pm|lor|vee)\b|\b(?:and|or)\b")
 _COMMAND = re.compile(r"\\(?:frac|sqrt|cdot|times|div|bmod|binom)")
 _VARIABLE = re.compile(r"[^\W\d_]")
+# `3x + 2y` or `x^2`, which an equation constrains, and not `x`, `f(2x)` or `m + n`, which it names.
+_ARGUMENTS = re.compile(r"(?<=[a-zA-Z])\([^()]*\)|_\{?\w+\}?")
+_CONSTRAINED = re.compile(r"\d ?[a-z](?![a-z])|(?<![\\a-z])[xyz] ?[-+^]|[-+] ?[xyz](?![a-z])")
+_LATEX_NAME = re.compile(r"\\[a-zA-Z]+")
 
 _verifier = Verifier()
 
@@ -45,12 +53,60 @@ def same_answer(a: Any, b: Any) -> bool:
         return _same_value(a, b)
     if a == b:
         return True
+    if (value := read_json(a)) is not None:
+        return _same_value(value, read_json(b))
+    if read_json(b) is not None:
+        return False
     (a, units_a), (b, units_b) = split_units(a), split_units(b)
     a, b = _without_sums(a), _without_sums(b)
     if not a or not b or units_clash(units_a, units_b):
         return False
     verdict = _exact(a, b)
     return _verifier.same(a, b) if verdict is None else verdict
+
+
+class Outline(NamedTuple):
+    """What `index.py` files an answer by. The keys follow the rules of `_exact`."""
+
+    text: str
+    keys: list[Hashable]
+    # Only its keys can find a literal the same as another answer.
+    family: Literal["number", "words", "fields", "formula", "literal"]
+
+    def needs_algebra(self, family: str) -> bool:
+        """Whether it takes Math-Verify to compare this answer with one of that family."""
+        return {self.family, family} not in ({"number"}, {"words"}, {"fields"}, {"number", "words"})
+
+
+def outline(answer: str) -> Outline:
+    text = _without_sums(split_units(answer)[0])
+    folded = text.casefold()
+    keys: list[Hashable] = [folded.replace(" ", "").rstrip("!?")]
+    if (number := read_number(text)) is not None:
+        return Outline(text, [*keys, number], "number")
+    if (result := read_number(_result(text))) is not None:
+        keys.append(result)
+    if _is_words(text):
+        return Outline(text, keys, "words" if 0 < len(text) <= _LONGEST_FORMULA else "literal")
+    if _FIELDS.fullmatch(folded):
+        return Outline(text, [*keys, tuple(_FIELD.findall(folded))], "fields")
+    if names := frozenset(_BASED.findall(folded) or _LABEL.findall(folded)):
+        return Outline(text, [*keys, names], "literal")
+    is_formula = len(text) <= _LONGEST_FORMULA and read_json(answer) is None
+    return Outline(text, keys, "formula" if is_formula else "literal")
+
+
+def magnitudes(shape: Outline) -> Sequence[float] | None:
+    """Logarithms of sizes, one of which equal answers have in common. None if they are unknown."""
+    number = read_number(shape.text)
+    if number == 0:
+        return [-math.inf]
+    if isinstance(number, Fraction):
+        return [math.log(abs(number.numerator)) - math.log(number.denominator)]
+    if isinstance(number, Decimal):
+        digits = "".join(map(str, number.as_tuple().digits[:17]))
+        return [math.log(float(f"0.{digits}")) + (number.adjusted() + 1) * math.log(10)]
+    return _verifier.magnitudes(shape.text)
 
 
 def _same_value(a: Any, b: Any) -> bool:
@@ -69,6 +125,8 @@ def _same_value(a: Any, b: Any) -> bool:
 
 def _exact(a: str, b: str) -> bool | None:
     """The verdict, or `None` if it takes algebra."""
+    if ("=" in a) != ("=" in b) and _is_constraint(a if "=" in a else b):
+        return False
     x, y = read_number(a), read_number(b)
     if x is None and y is not None:
         x = read_number(_result(a))
@@ -101,6 +159,13 @@ def _exact(a: str, b: str) -> bool | None:
     if words_a and words_b and words_a != words_b:
         return False
     return None
+
+
+def _is_constraint(equation: str) -> bool:
+    """`3x + 2y = 6` is a line, and not the number 6. `x = 6` gives that number a name."""
+    left, _, right = equation.partition("=")
+    is_constant = not _VARIABLE.search(_LATEX_NAME.sub("", right))
+    return is_constant and _CONSTRAINED.search(_ARGUMENTS.sub("", left)) is not None
 
 
 def _is_words(text: str) -> bool:

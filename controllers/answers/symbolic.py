@@ -14,6 +14,7 @@ import psutil
 import sympy
 from math_verify import LatexExtractionConfig, parse, verify
 
+from scaffold.controllers.answers.magnitude import log_magnitudes
 from scaffold.core.base.channel import Channel
 
 _EXTRA_MEMORY = 1 << 30
@@ -32,7 +33,7 @@ _LATEX = LatexExtractionConfig(
 
 
 def serve(channel: Channel) -> None:
-    """Say when ready. Then for one answer, reply whether it is usable; for two, whether equal."""
+    """Say when ready. Then reply to each `Question` of verifier.py."""
     logging.disable()
     warnings.simplefilter("ignore")
     # The first calls import and build much, which no answer should be charged for.
@@ -47,11 +48,19 @@ def serve(channel: Channel) -> None:
         question, cpu_seconds = channel.receive()
         signal.setitimer(signal.ITIMER_PROF, cpu_seconds)
         try:
-            verdict = _usable(*question) if len(question) == 1 else _equal(*question)
+            verdict = _reply(question)
         except Exception:  # sympy raises all sorts on nonsense, MemoryError among them
             verdict = False
         signal.setitimer(signal.ITIMER_PROF, 0)
         channel.send(verdict)
+
+
+def _reply(question: str | tuple[str, ...]) -> bool | list[float]:
+    if not isinstance(question, str):
+        return _usable(*question) if len(question) == 1 else _equal(*question)
+    parsed = _parse(question)
+    # True stands for an answer that can be compared, but whose magnitude is unknown.
+    return parsed is not None and (log_magnitudes(parsed) or True)
 
 
 def _limit_memory() -> None:
@@ -103,8 +112,10 @@ def _equal(a: str, b: str) -> bool:
 
 def _far_apart(x: Any, y: Any) -> bool:
     """Its tolerance is absolute, so it finds all tiny numbers equal."""
-    try:
-        u, v = (complex(value.doit().evalf(strict=True)) for value in (x, y))
-    except (TypeError, AttributeError, ArithmeticError):  # no number, or none it can tell from 0
+    if not all(isinstance(value, sympy.Expr) and value.doit().is_number for value in (x, y)):
         return False
-    return abs(u - v) > 1e-4 * max(abs(u), abs(v))
+    try:
+        u, v = (value.doit().evalf(strict=True) for value in (x, y))
+        return bool(abs(u - v) > 1e-4 * max(abs(u), abs(v)))  # As a float, 1/500! would be 0.
+    except (TypeError, ArithmeticError):  # no number that it can tell from 0
+        return False

@@ -8,6 +8,7 @@ tried alone. One that fails is never sent again, and its partner's record stays 
 import os
 import signal
 import threading
+from typing import Any
 
 from scaffold.core.base.child import Child
 from scaffold.core.base.errors import WorkerError
@@ -15,7 +16,8 @@ from scaffold.core.base.errors import WorkerError
 _TARGET = "scaffold.controllers.answers.symbolic:serve"
 _START_TIMEOUT = 120.0
 
-Question = tuple[str] | tuple[str, str]
+Question = str | tuple[str] | tuple[str, str]
+"""An answer's magnitudes, whether one answer is usable, or whether two are equal."""
 
 
 class Verifier:
@@ -31,20 +33,25 @@ class Verifier:
         self._cpu_seconds = cpu_seconds
         self._timeout = timeout
         self._remember = remember
-        self._verdicts: dict[Question, bool] = {}
+        self._verdicts: dict[Question, Any] = {}
         self._child: Child | None = None
         self._locks: dict[int, threading.Lock] = {}
 
     def same(self, a: str, b: str) -> bool:
         a, b = sorted((a, b))
-        return self._verdict((a,)) and self._verdict((b,)) and self._verdict((a, b))
+        return bool(self._verdict((a,)) and self._verdict((b,)) and self._verdict((a, b)))
+
+    def magnitudes(self, answer: str) -> list[float] | None:
+        """None if they are unknown, and empty for an answer that equals no other."""
+        found = self._verdict(answer)
+        return None if found is True else found or []
 
     def close(self) -> None:
         if self._child is not None:
             self._child.kill()
             self._child = None
 
-    def _verdict(self, question: Question) -> bool:
+    def _verdict(self, question: Question) -> Any:
         if (known := self._verdicts.get(question)) is not None:
             return known
         # A lock for each process: a fork inherits a held lock without the thread that holds it.
@@ -60,13 +67,13 @@ class Verifier:
             self._verdicts[question] = verdict
             return verdict
 
-    def _ask(self, question: Question) -> bool:
+    def _ask(self, question: Question) -> Any:
         # Something else may have killed the child, so a death counts only when it is repeated.
         for _ in range(2):
             child = self._running_child()
             try:
                 child.send((question, self._cpu_seconds), self._timeout)
-                return bool(child.receive(self._timeout))
+                return child.receive(self._timeout)
             except WorkerError:
                 self.close()
                 if child.returncode == -signal.SIGPROF:

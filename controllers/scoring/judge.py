@@ -38,15 +38,24 @@ Give your reasons in brief. End with the line "Score: N", where N is from 0 to 1
 
 _NUMBER = r"(-?\d+(?:\.\d+)?)"
 _LABELLED = re.compile(rf"\b(?:score|rating)(?: is| of)?[\s:=*\"\[]{{1,8}}{_NUMBER}", re.IGNORECASE)
-_RANGE = re.compile(r"(?:/| out of ) ?\d+|\b\d{1,3}(?: to |-)\d+")
+# With no label, a number is a rating if it stands apart, or the words around it make it one.
+_UNLABELLED = re.compile(
+    rf"(?:\[\[|<(?:score|rating)> ?|\\boxed\{{|\[RESULT\] ?"
+    rf"|\b(?:give|rate|grade|award|deserve)s?(?: it| this| the)?(?: response| answer)?(?: as)?"
+    rf"(?<!gives)(?: an?)? \**){_NUMBER}"
+    rf"|(?<![\d.]){_NUMBER}(?: ?/ ?(?:5|10|100)\b(?=[ *.)]*$)| out of \d| stars?\b|,? on a scale)"
+    rf"|(?:^|(?<=[.!] ))(?:[^\W\d]{{2,20}}: )?[ *]{{0,4}}{_NUMBER}(?:[ *.]{{0,4}}$| - [A-Za-z])",
+    re.IGNORECASE | re.MULTILINE,
+)
+_RANGE = re.compile(r"\b(?:from|between|scale of|scale) \(?(\d{1,3})(?: to |-| and )(\d{1,3})\b")
 _SCORE_LINE = re.compile(r"^[ *#]{0,8}(?:final )?(?:score|rating)[ *]{0,4}[:=]", re.I | re.M)
 _ABOVE_ONE = re.compile(r"(?<![\d.])(?:[2-9]|1\d)")
 _ENDINGS = ("0 and 1", "5 and 2")  # Two ways in which a reply that was cut may have gone on.
 
 
 def read_rating(reply: str) -> float | None:
-    """The number after the last "Score:", else the last number. In `7/10` that is the 7."""
-    found = _LABELLED.findall(reply) or re.findall(_NUMBER, _RANGE.sub(" ", reply))
+    """The number after the last "Score:", else the last that reads as a rating, as in `7/10`."""
+    found = _LABELLED.findall(reply) or ["".join(each) for each in _UNLABELLED.findall(reply)]
     return float(found[-1]) if found else None
 
 
@@ -90,6 +99,10 @@ class Judge:
         self._scale: Scale | Literal["rating"] | None = self._stated
         if self._scale is None and has_range:
             self._scale = "rating"
+        self._bounds = self._stated
+        if self._scale == "rating" and len(ranges := set(_RANGE.findall(template))) == 1:
+            low, high = map(float, ranges.pop())
+            self._bounds = (low, high) if low <= 1 < high else None
         self._sampling = check_sampling("Judge", defaults | sampling)
 
     def rate(self, task: RewardTask) -> Steps[float]:
@@ -121,7 +134,7 @@ class Judge:
             rating = self._read_cut(text)
         else:
             rating = self._parse(text)
-        return None if rating is None or is_outside(rating, self._stated) else rating
+        return None if rating is None or is_outside(rating, self._bounds) else rating
 
     def _read_cut(self, text: str) -> float | None:
         """A rating counts if more text would not change it, as it would a last number."""

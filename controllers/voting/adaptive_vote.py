@@ -27,7 +27,7 @@ class AdaptiveVote(Method):
     same: Same = same_answer
 
     def generate(self, prompt: Any, **kwargs: Any) -> Steps[ScaffoldingOutput]:
-        tally = Tally(self.extract, self.same, kwargs)
+        tally = Tally(self.extract, self.same, prompt, kwargs)
         outcomes: list[Outcome] = []
         while not is_starved(outcomes) and (size := self._wave(tally, len(outcomes))):
             samples = [tally.read(self.inner(prompt, **kwargs)) for _ in range(size)]

@@ -47,7 +47,7 @@ class BestOfN(Method):
 
     def generate(self, prompt: Any, **kwargs: Any) -> Steps[ScaffoldingOutput]:
         sampling = sampling_for(self.scorer, self.inner, kwargs)
-        tally = Tally(self.extract, self.same, kwargs)
+        tally = Tally(self.extract, self.same, prompt, kwargs)
         ratings: dict[int, Rated] = {}
 
         def attempt(index: int) -> Steps[ScaffoldingOutput]:

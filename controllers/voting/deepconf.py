@@ -59,7 +59,7 @@ class DeepConf(Method):
     def generate(self, prompt: Any, **kwargs: Any) -> Steps[ScaffoldingOutput]:
         if "stop_when" in sampling_of(self.inner, kwargs):
             raise ConfigError("DeepConf cuts its traces with stop_when. Use `stop` to end them.")
-        tally = Tally(self.extract, self.same, kwargs)
+        tally = Tally(self.extract, self.same, prompt, kwargs)
         outcomes: list[Outcome] = []
         filtered: list[str] = []  # The answers of traces below the threshold.
 

@@ -28,7 +28,7 @@ class MajorityVote(Method):
     early_stop: bool = True
 
     def generate(self, prompt: Any, **kwargs: Any) -> Steps[ScaffoldingOutput]:
-        tally = Tally(self.extract, self.same, kwargs)
+        tally = Tally(self.extract, self.same, prompt, kwargs)
 
         def is_decided(outcomes: list[Outcome]) -> Steps[bool]:
             yield from tally.add(outcomes[-1])

@@ -167,7 +167,7 @@ def test_a_text_that_went_on_after_a_cut_is_whole(second, finish, answer):
         first = yield GenerationTask(prompt=prompt)
         return finish(first, (yield GenerationTask(prompt=prompt, prefix=first.raw_text)))
 
-    result = output(MajorityVote(twice, n=1), [PART, second])
+    result = output(MajorityVote(twice, n=1), [cut("We add them, and get 3"), second])
     assert (result.answer, result.cut_short) == (answer, 0)
 
 

@@ -147,3 +147,21 @@ def test_a_scale_must_be_one(scale):
 def test_a_reward_lies_on_its_scale():
     with pytest.raises(ValidationError, match="outside its scale"):
         Reward(score=7, scale="probability")
+
+
+@pytest.mark.parametrize(
+    "reply", ["It is wrong: the total should be 7.", "Step 9 fails", "It gives 8, and not 3/4."]
+)
+def test_a_number_in_a_judges_reasons_is_no_rating(reply):
+    script = ["a", reply, "b", "Score: 2"]
+    assert run_scripted(BestOfN(n=2, scorer=Judge()), "q", script).output.text == "b"
+
+
+@pytest.mark.parametrize("reply", ["7", "Fine. 7/10", "I would rate it a 7.", "Good.\n**7**"])
+def test_a_rating_needs_no_label(reply):
+    assert run_scripted(BestOfN(n=1, scorer=Judge()), "q", ["a", reply]).output.score == 7
+
+
+def test_a_number_outside_the_templates_range_is_no_rating():
+    method = BestOfN(n=2, scorer=Judge("Rate from 1 to 5: {response}"))
+    assert run_scripted(method, "q", ["a", "Score: 1250", "b", "2"]).output.text == "b"

@@ -12,8 +12,8 @@ from benchmarks.engine.peers.llama_flags import CHOICES, save_trial
 from benchmarks.engine.peers.llama_server import LlamaServer
 from benchmarks.engine.workloads import Prompt, Workload
 
-_BURSTS = 3  # The fastest counts, since noise only slows one down.
-_BURST_SECONDS = 0.25
+_STEPS = 12  # Enough to dwarf the first, which copies the prompt's cache to each slot.
+_LEAST_SECONDS = 0.7  # Shorter bursts are repeated. The fastest counts, since noise only slows.
 
 
 def run_trial(setup: Setup, workload: Workload, words: list[int]) -> None:
@@ -32,11 +32,10 @@ def _round_seconds(server: LlamaServer, workload: Workload, words: list[int]) ->
     prompt = workload.draw(words, seed=0)[0]
     halfway = prompt.tokens + words[: prompt.new_tokens // 2]
     prefill = server.complete(Prompt(halfway, 1, 1))[0]["timings"]["prompt_ms"] / 1000
-    steps, step_seconds = 2, []
-    for _ in range(_BURSTS):
-        replies = server.complete(Prompt(halfway, prompt.samples, steps + 1))
-        step_seconds.append(max(each["timings"]["predicted_ms"] for each in replies) / 1000 / steps)
-        steps = max(2, min(round(_BURST_SECONDS / step_seconds[-1]), prompt.new_tokens // 2))
+    bursts: list[float] = []
+    while sum(bursts) < _LEAST_SECONDS:
+        replies = server.complete(Prompt(halfway, prompt.samples, _STEPS + 1))
+        bursts.append(max(each["timings"]["predicted_ms"] for each in replies) / 1000)
     prefilled = workload.common + workload.prompts * workload.own[1]
-    decode = workload.prompts * prompt.new_tokens * min(step_seconds)
+    decode = workload.prompts * prompt.new_tokens * min(bursts) / _STEPS
     return float(prefill * prefilled / len(halfway) + decode)

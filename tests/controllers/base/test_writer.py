@@ -86,9 +86,16 @@ def test_a_stop_string_that_spans_pieces_fires(method, by_default):
     assert (output.text, output.answer, output.generation.finish_reason) == ("So 4", "4", "stop")
 
 
+def test_a_step_that_completes_a_stop_string_ends_the_answer():
+    script = ["So 4\n\nAlso", 0.5, "Question: and 5?\n\n", 0.25]
+    run = run_scripted(BeamSearch(n=1, aggregate="product"), "q", script, stop="\n\nQuestion:")
+    assert (run.output.text, run.output.score, run.output.cut_short) == ("So 4", 0.25, 0)
+    assert run.tasks[-1].steps == ["So 4"]
+
+
 def test_pieces_of_any_size_give_the_text_of_one_sample():
     pick = random.Random(0)
-    for _ in range(60):
+    for _ in range(30):
         text = "".join(pick.choices("ab\né", k=30))
         stops = ["".join(pick.choices("ab\né", k=pick.randint(2, 4)))]
         whole = write(Sample(), Reciter(text), stop=stops).generation

@@ -125,7 +125,8 @@ class Intake:
         """The samples of a prompt arrive one after another, and are tokenised once."""
         key = (task.prompt, task.system, task.raw, task.prefix, task.chat_template_kwargs)
         if self._last is None or self._last[0] != key:
-            self._last = (copy.deepcopy(key), self._prompts.render(task))
+            rendered = self._prompts.render(task)  # First, so that a huge prompt is not copied.
+            self._last = (copy.deepcopy(key), rendered)
         return self._last[1]
 
     def _room_after(self, length: int, subject: str, needed: int) -> int:

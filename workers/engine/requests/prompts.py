@@ -44,6 +44,7 @@ class Prompts:
         templated = not (task.raw or is_ids) and self._tokenizer.chat_template is not None
         if templated:
             start = self._apply_template(chat or task.messages, tools, task.chat_template_kwargs)
+            self._refuse_if_huge(start + prefix)
             mark, prefix = after_template(start, prefix)
             opened = open_thought(mark + prefix)
             text = start + self._flag_prefix(prefix, opened)
@@ -57,6 +58,7 @@ class Prompts:
             )
         if isinstance(task.prompt, str):
             text = task.prompt + prefix
+            self._refuse_if_huge(text)
             bos = self._tokenizer.bos_token
             return self._encode(text, open_thought(text), not (bos and text.startswith(bos)))
         ids = self.checked([token for token in task.prompt if isinstance(token, int)])
@@ -68,6 +70,7 @@ class Prompts:
         """The tokens of `text` as they would be after the prompt, if the two do not merge."""
         if not text:
             return []
+        self._refuse_if_huge(text)
         if prompt.is_chat:  # An EOS at the very end asks how likely the answer is to end there.
             body = text.removesuffix(self._tokenizer.eos_token or "")
             text = self._marks.flag_answer(body) + text[len(body) :]
@@ -116,7 +119,7 @@ class Prompts:
             return
         count = 0
         for start in range(0, len(text), _SLICE):
-            part = text[start : start + _SLICE]
+            part = text[start : start + _SLICE].encode(errors="replace").decode()  # Surrogates.
             count += len(self._tokenizer.encode(part, add_special_tokens=False, verbose=False))
             if count > 1.5 * self._context:  # Slices have a few more tokens than the whole.
                 raise self._too_long(f"{len(text)} characters")
@@ -134,7 +137,6 @@ class Prompts:
             text.encode()
         except UnicodeEncodeError as error:
             raise ConfigError(f"The prompt is not valid Unicode: {error}.") from None
-        self._refuse_if_huge(text)
         if is_chat:
             ids = self._marks.encode(text, add_special_tokens=False).inputs["input_ids"]
         else:

@@ -45,17 +45,17 @@ def math_pairs(rows: list[Any]) -> Iterator[Case]:
 
 
 def math_groups(rows: list[Any]) -> str:
-    """Whether a vote's index offers every pair that `same_answer` accepts."""
-    found = (extract_answer(row["solution"]) or "" for row in rows)
-    answers = sorted({*found, *(row["answer"] for row in rows)})
-    index, equal, offered, compared = AnswerIndex(), 0, 0, 0
-    for count, answer in enumerate(answers):
-        matches = {each for each in range(count) if same_answer(answers[each], answer)}
-        candidates = set(index.candidates(answer))
+    """Whether a vote's index offers the pairs that `same_answer` accepts, rewrites included."""
+    answers = sorted({row["answer"] for row in rows})
+    rewrites = [(a, form.format(a)) for a in answers for form in ("w = {}", "0 + {}")]
+    index = AnswerIndex()
+    for answer in answers:
         index.add(answer)
-        equal, offered = equal + len(matches), offered + len(matches & candidates)
-        compared += len(candidates)
-    return f"MATH pairs of equal answers found by key: {offered}/{equal}, in {compared} comparisons"
+    equal = [
+        pair for pair in [*itertools.combinations(answers, 2), *rewrites] if same_answer(*pair)
+    ]
+    offered = sum(answers.index(a) in index.candidates(b) for a, b in equal)
+    return f"MATH pairs of equal answers that share a key: {offered}/{len(equal)}"
 
 
 def letters(rows: list[Any], *, hinted: bool = False) -> Iterator[Case]:

@@ -12,7 +12,9 @@ from scaffold.controllers.answers.values import NUMBER, number_text, result_of, 
 _SENTENCE_END = re.compile(
     r"(?<=[.!?]) +|(?<=[。\uff01\uff1f])|(?:\A|\n) *\d\d?[.)] (?=[^\W\d])|\n"
 )
-_SIGN_OFF = re.compile(r"\b(?:hope|let me know|feel free|would you like|anything else)\b", re.I)
+_ASIDE = re.compile(
+    r"^\(?note\b ?:|\b(?:hope|let me know|feel free|would you like|anything else)\b", re.I
+)
 _GIVING_UP = re.compile(
     rf"{DECLINING.pattern}|not enough information|无法(?:确定|回答|从)"
     r"|(?:cannot|can't|unable to|impossible to) (?:be )?(?:tell|say|answer|determine|solve)",
@@ -30,7 +32,7 @@ _NAMED = re.compile(
     r" (?:is|was|has been) the\b"
 )
 _LETTERED = re.compile(
-    rf"(?:{_IS}|\b(?:to|matches|with) )(?:(?:option|choice) \(?|[\"(])([A-J])\b(?!\) ?[-+*/^(])"
+    rf"(?:{_IS}|\b(?:to|matches|with|so) )(?:(?:option|choice) \(?|[\"(])([A-J])\b(?!\) ?[-+*/^(])"
     rf"|{_IS}([A-J])\.?$|([A-J])(?:选项|项)?是?正确"
 )
 _PREDICATE = re.compile(rf".*{_IS}(.+?)[.!]?", re.DOTALL)
@@ -110,7 +112,7 @@ def _sentences(text: str) -> list[str]:
         for sentence in sentences
         if any(map(str.isalnum, sentence))
         and not sentence.endswith(("?", "\uff1f"))
-        and not _SIGN_OFF.search(sentence)
+        and not _ASIDE.search(sentence)
     ]
 
 
@@ -133,9 +135,10 @@ def _implied(sentence: str, wanted: Wanted, result: str | None) -> str | None:
         predicate = _PREDICATE.fullmatch(sentence)
         is_phrase = predicate and not is_denied and len(predicate[1].split()) <= 5
         return predicate[1].strip("\"'") if predicate and is_phrase else None
-    quantity = _quantity(sentence, wanted, result)
     # A name that closes a calculation, as in "The winner is Tom", would hide its result.
-    if name and (_YEAR.fullmatch(quantity) if quantity else result is None):
+    quantity = _quantity(sentence, wanted, result)
+    is_aside = name and name[0].endswith(",") and not NUMBER.search(sentence, 0, name.end())
+    if name and result is None and (is_aside or not quantity or _YEAR.fullmatch(quantity)):
         return "".join(name.groups(""))
     return quantity
 

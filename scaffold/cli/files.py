@@ -16,6 +16,7 @@ from rich.text import Text
 from scaffold import (
     BudgetExceeded,
     ConfigError,
+    Request,
     ScaffoldingLlm,
     ScaffoldingResult,
     Worker,
@@ -28,10 +29,10 @@ from scaffold.cli.options import Options, flag
 from scaffold.cli.terminal import console, note, one_line
 from scaffold.core.base.errors import describe
 from scaffold.runs.batch import Totals, output_row, passed_over, run_rows, setback
-from scaffold.runs.evaluation import Grader
 from scaffold.runs.input.prompts import Prompts, Row, open_prompts
 from scaffold.runs.input.records import Format
-from scaffold.runs.output.output import Stored, Write
+from scaffold.runs.output.manifest import Manifest
+from scaffold.runs.output.output import Stored, Write, beside
 from scaffold.runs.output.rows import result_columns
 
 _ROUTINE = (BudgetExceeded, TimeoutError, WorkerError)  # Failures that are no bug in the method.
@@ -39,15 +40,22 @@ _ROUTINE = (BudgetExceeded, TimeoutError, WorkerError)  # Failures that are no b
 input_flag = functools.partial(flag, "Input")
 
 File = Annotated[
-    Path, typer.Argument(help="JSON Lines, JSON, CSV, TSV, Parquet or lines; - for standard input.")
+    Path,
+    typer.Argument(
+        help="JSON Lines, JSON, CSV, TSV, Parquet, lines, or a folder of shards; "
+        "- for standard input."
+    ),
 ]
+
+ColumnsOf = Callable[[Row, ScaffoldingResult, dict[str, Any] | None], dict[str, Any]]
+"""Gives a row's result columns. The third argument is the stored row, if that is to be kept."""
 
 
 @dataclass(frozen=True)
 class Reading:
     """The flags that say how to read the file."""
 
-    prompt_column: Annotated[str | None, input_flag("The column that holds the prompt.")] = None
+    prompt_column: Annotated[str | None, input_flag("The prompt's column, or a path: a.b.")] = None
     template: Annotated[
         str | None, input_flag('Make the prompt from columns: "Solve: {problem}".')
     ] = None
@@ -68,6 +76,16 @@ class Reading:
             limit=self.limit,
             format=self.format,
             encoding=self.encoding,
+        )
+
+
+def check_prompts_were_whole(prompts: Prompts, output: Path, named: Path) -> None:
+    """Refuse an output whose model saw only the bare questions. `named` is what -o names."""
+    stored = Manifest.read(beside(output, ".run.json"))
+    if stored and (lacked := prompts.missing_from(stored.input_rows, stored.input_sha256)):
+        raise ConfigError(
+            f"The prompts of {output} lacked {lacked}, so its answers mean nothing and it cannot "
+            f"be continued. Start again with another -o than {named}, which is left as it is."
         )
 
 
@@ -102,23 +120,20 @@ def process(
     stored: Stored,
     label: str,
     *,
-    with_data: bool = False,
+    request_of: Callable[[Row], Request],
+    columns_of: ColumnsOf = lambda row, result, kept: kept or result_columns(result),
     shows_bar: bool = True,
-    grader: Grader | None = None,
 ) -> Totals:
     """Run every row, and write and count it, or else the stored one if that is better."""
     totals, troubles = Totals(), _Troubles()
     with (
         _progress_bar(label, len(prompts), shows_bar and sys.stderr.isatty()) as show,
-        closing(run_rows(llm, prompts, with_data=with_data)) as finished,
+        closing(run_rows(llm, prompts, request_of)) as finished,
     ):
         for row, result in finished:
             before = next(stored, None)
             cause = setback(result, before)
-            if before is None or cause is None:
-                values = result_columns(result) | (grader.grade(row, result) if grader else {})
-            else:
-                values = before | (grader.grade_stored(row, before) if grader else {})
+            values = columns_of(row, result, None if cause is None else before)
             write(output_row(row, values, names))
             totals.add(values)
             show(totals, result)

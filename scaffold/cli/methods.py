@@ -1,6 +1,7 @@
 """From --method, -n and --option to controllers."""
 
 import dataclasses
+import json
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -9,8 +10,14 @@ from scaffold import ConfigError
 from scaffold.cli.options import Options
 from scaffold.cli.user_code import is_file, own_controller, takes_n
 from scaffold.controllers import ToolUse, registry
+from scaffold.controllers.base.method import sampling_of
 from scaffold.core.contracts.controller import AnyController
-from scaffold.core.contracts.tasks import check_sampling
+from scaffold.core.contracts.tasks import GenerationTask, check_sampling
+
+_HOW_IT_SAMPLES = {
+    "temperature", "top_p", "top_k", "min_p", "presence_penalty", "frequency_penalty",
+    "repetition_penalty", "logprobs",
+}  # fmt: skip
 
 
 @dataclass(frozen=True)
@@ -74,6 +81,21 @@ def several_methods(options: Options, specs: Iterable[str], widths: Sequence[int
     return methods
 
 
+def greedy_beside(options: Options, methods: Sequence[Method]) -> Method:
+    """The baseline. It has the prompt and the limits that the methods share, at temperature 0."""
+    built_in = [sampling_of(each.controller, {}) for each in methods if not is_file(each.spec)]
+    first, *rest = built_in or [options.settings]
+    shared = [
+        f"{name}={json.dumps(value)}"
+        for name, value in first.items()
+        if name in GenerationTask.model_fields.keys() - _HOW_IT_SAMPLES
+        and value != options.sampling.get(name)
+        and all(other.get(name) == value for other in rest)
+    ]
+    own = dataclasses.replace(options, temperature=0.0, option=shared)
+    return build_method(own, "greedy", "sample", None)
+
+
 def build_method(options: Options, name: str, spec: str, n: int | None) -> Method:
     check_sampling("The sampling flags", options.sampling)
     if is_file(spec):
@@ -104,10 +126,19 @@ def _built_in(options: Options, name: str, n: int | None) -> AnyController:
                 "or a ToolUse(tools=[...]) of your own with --method file.py:name."
             )
         settings.setdefault(option, list(options.tool_servers))
-    built = registry.build_method(name, n=n, sampling=options.sampling, options=settings)
+    sampling = options.sampling | _take_task_fields(name, settings)
+    built = registry.build_method(name, n=n, sampling=sampling, options=settings)
     if options.reward_model is None and registry.needs_reward(built):
         raise ConfigError(f"{name} scores with a reward model. Name one with --reward-model.")
     return built
+
+
+def _take_task_fields(name: str, settings: dict[str, Any]) -> dict[str, Any]:
+    """Take out options such as `raw` that are not the method's own, and so are for its samples."""
+    method: Any = registry.METHODS[name]
+    own = {field.name for field in dataclasses.fields(method)}
+    names = [key for key in settings if key in GenerationTask.model_fields and key not in own]
+    return {key: settings.pop(key) for key in names}
 
 
 def _by_name(specs: Iterable[str]) -> dict[str, str]:

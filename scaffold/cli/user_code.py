@@ -55,6 +55,20 @@ def own_worker(spec: str) -> Worker:
     return found
 
 
+def own_grader(spec: str) -> Callable[..., object]:
+    """A plain function of an output and its row."""
+    if not is_file(spec):
+        raise ConfigError(f"--grader names a function as path/to/file.py:name, not {spec!r}.")
+    found: Callable[..., object] = _find(spec, inspect.isfunction)
+    try:
+        inspect.signature(found).bind("output", "row")
+    except TypeError as error:
+        raise ConfigError(f"{spec} must be a function of (output, row): {error}.") from None
+    if inspect.iscoroutinefunction(found):
+        raise ConfigError(f"{spec} is async. Write the grader with plain `def`.")
+    return found
+
+
 def _find_controller(spec: str) -> Any:
     found = _find(spec, lambda v: inspect.isgeneratorfunction(v) or _is_a(v, Controller))
     if isinstance(found, type) and not any("__call__" in vars(each) for each in found.__mro__):

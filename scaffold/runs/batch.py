@@ -1,7 +1,7 @@
 """Sends a file's rows through a `ScaffoldingLlm`, and pairs each with its result."""
 
 import inspect
-from collections.abc import Generator, Iterable, Mapping
+from collections.abc import Callable, Generator, Iterable, Mapping
 from contextlib import closing
 from dataclasses import dataclass
 from itertools import tee
@@ -32,14 +32,11 @@ class Totals:
 
 
 def run_rows(
-    llm: ScaffoldingLlm, rows: Iterable[Row], *, with_data: bool
+    llm: ScaffoldingLlm, rows: Iterable[Row], request_of: Callable[[Row], Request]
 ) -> Generator[tuple[Row, ScaffoldingResult], None, None]:
     """In input order, with only a bounded number of rows in memory."""
     ahead, behind = tee(rows)
-    requests = (
-        Request(row.prompt, data=row.data) if with_data else Request(row.prompt) for row in ahead
-    )
-    with closing(llm.generate_iter(requests, progress=False)) as results:
+    with closing(llm.generate_iter(map(request_of, ahead), progress=False)) as results:
         for result in results:
             if isinstance(result.error, JournalError):  # Further work could not be kept.
                 raise result.error
@@ -52,12 +49,18 @@ def output_row(row: Row, values: Mapping[str, Any], names: Mapping[str, str]) ->
 
 def passed_over(result: ScaffoldingResult) -> BaseException | None:
     """The error of a model call that failed, if the method has answered without it."""
-    if result.error is None and result.trace is not None:
-        for node in result.trace.walk():
-            is_fault = node.status == "failed" and not isinstance(node.error, BudgetExceeded)
-            if is_fault and isinstance(node.task, GenerationTask | RewardTask | ScoreTask):
-                return node.error
-    return None
+    return next(iter(failed_calls(result)), None) if result.error is None else None
+
+
+def failed_calls(result: ScaffoldingResult) -> list[BaseException]:
+    """The errors of a request's model calls. A spent budget is no failure."""
+    return [
+        node.error
+        for node in (result.trace.walk() if result.trace else ())
+        if isinstance(node.task, GenerationTask | RewardTask | ScoreTask)
+        and node.error is not None
+        and not isinstance(node.error, BudgetExceeded)
+    ]
 
 
 def setback(result: ScaffoldingResult, stored: Mapping[str, Any] | None) -> str | None:
@@ -83,7 +86,14 @@ def _is_lost(node: Trace) -> bool:
     return is_fault and (is_call or isinstance(node.error, TimeoutError))
 
 
-def takes_data(controller: AnyController) -> bool:
+def requests_for(controller: AnyController) -> Callable[[Row], Request]:
+    """Makes a row's request, with its other columns if the controller takes `data`."""
+    if _takes_data(controller):
+        return lambda row: Request(row.prompt, data=row.data)
+    return lambda row: Request(row.prompt)
+
+
+def _takes_data(controller: AnyController) -> bool:
     function = controller.generate if isinstance(controller, Controller) else controller
     try:
         inspect.signature(function).bind_partial("prompt", data=None)

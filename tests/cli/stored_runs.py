@@ -26,6 +26,15 @@ def arguments(command, output, url=""):
     return [name, "in.jsonl", "-o", output, *flags]
 
 
+def holds(now, then):
+    """Whether JSON data has all that it had. Objects may have gained fields."""
+    if isinstance(then, dict):
+        return all(key in now and holds(now[key], value) for key, value in then.items())
+    if isinstance(then, list):
+        return len(now) == len(then) and all(map(holds, now, then))
+    return now == then
+
+
 def save_models(folder):
     """Their weights come from whole numbers, so they are the same on every machine."""
     import torch

@@ -6,7 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from scaffold.runs.evaluation import Report
+from scaffold.runs.evaluation.report import Report
+from tests.cli.stored_runs import holds
 
 FIXTURES = Path(__file__).parent / "fixtures"
 FLAGS = ("--seed", 1, "--max-tokens", 8)
@@ -46,7 +47,13 @@ def test_an_evaluation_resumes_to_the_same_report(fake, model):
     assert fake("eval", "in.csv", *flags, *FLAGS).code == 0
     assert model.tasks == []
     for stored in (FIXTURES / "eval-1").iterdir():
-        assert Path("eval", stored.name).read_bytes() == stored.read_bytes()
+        now = Path("eval", stored.name)
+        if stored.suffix == ".journal":
+            assert now.read_bytes() == stored.read_bytes()
+        else:
+            then = json.loads(stored.read_text())
+            then.pop("output_sha256", None)  # The rows have gained columns.
+            assert holds(json.loads(now.read_text()), then), stored.name
 
 
 def test_a_report_keeps_every_field():

@@ -11,7 +11,7 @@ import pytest
 
 from scaffold.cli import user_code
 from scaffold.core.scheduler.call import Call
-from tests.cli.stored_runs import COMMANDS, UNNAMED, arguments, save_models
+from tests.cli.stored_runs import COMMANDS, UNNAMED, arguments, holds, save_models
 
 STORED = Path(__file__).parent / "fixtures" / "models-1"
 URL = json.loads((STORED / "remote-vote.jsonl.run.json").read_text())["settings"][
@@ -59,6 +59,9 @@ def test_a_finished_run_resumes_whole_with_no_call(command, models, sent, output
             assert [row | {"text": ""} for row in now] == [
                 row | {"text": "", "output_answer": None} for row in then
             ]
+        elif output == "remote-eval":  # Its rows have gained columns.
+            now, then = ([*map(json.loads, p.read_text().splitlines())] for p in (name, stored))
+            assert holds(now, then)
         else:
             assert name.read_bytes() == stored.read_bytes()
         assert command("view", name, "-o", "page.html").code == 0

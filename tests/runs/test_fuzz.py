@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from scaffold import ConfigError
-from scaffold.runs.evaluation import AnswerKey
+from scaffold.runs.evaluation.answer_key import AnswerKey
 from scaffold.runs.input.prompts import open_prompts
 from scaffold.runs.output.manifest import Manifest
 from scaffold.runs.output.output import Output, check_paths

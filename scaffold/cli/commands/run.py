@@ -9,12 +9,19 @@ from typing import Annotated
 import typer
 
 from scaffold import ConfigError
-from scaffold.cli.files import File, Reading, print_row, process, run_settings
+from scaffold.cli.files import (
+    File,
+    Reading,
+    check_prompts_were_whole,
+    print_row,
+    process,
+    run_settings,
+)
 from scaffold.cli.methods import one_method
 from scaffold.cli.models import open_llm, open_workers
 from scaffold.cli.options import Journal, ManyOptions, OneMethod, Width, shared_options
 from scaffold.cli.terminal import note, reserve_stdout
-from scaffold.runs.batch import takes_data
+from scaffold.runs.batch import requests_for
 from scaffold.runs.output.output import Output, check_paths, no_output
 from scaffold.runs.output.rows import RESULT_COLUMNS, free_names
 
@@ -46,6 +53,8 @@ def run(
         stdout = stack.enter_context(reserve_stdout())
         chosen = one_method(options, method, n)
         prompts = stack.enter_context(reading.open(file))
+        if output is not None and output.exists():
+            check_prompts_were_whole(prompts, output, output)
         names = free_names(RESULT_COLUMNS, prompts.columns)
         for wanted, name in names.items():
             if name != wanted:
@@ -69,7 +78,7 @@ def run(
             write,
             stored,
             method,
-            with_data=takes_data(chosen.controller),
+            request_of=requests_for(chosen.controller),
             shows_bar=out is not None or not stdout.isatty(),  # Rows would run through it.
         )
     seconds = out.manifest.seconds if out else time.monotonic() - started

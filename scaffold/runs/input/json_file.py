@@ -3,9 +3,11 @@
 import json
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import suppress
 from typing import Any
 
+from scaffold.core.base.errors import ConfigError
 from scaffold.runs.input.text_file import RECORD_LIMIT, TOO_LONG, TextFile
 
 _SPACE = re.compile(r"\s*")
@@ -30,21 +32,40 @@ def _finite(text: str) -> float:
 _decoder = json.JSONDecoder(parse_float=_finite, parse_constant=lambda name: None)
 
 
-def json_values(file: TextFile) -> Iterator[tuple[int, Any]]:
-    """Each record, with the line that it starts on."""
+def json_values(file: TextFile, under: str | None = None) -> Iterator[tuple[int, Any]]:
+    """Each record, with the line that it starts on. `under` is the key of the records' list."""
     cursor = _Cursor(file)
     while cursor.peek():
-        if not cursor.at_list_of_records():
-            yield cursor.value()
-            continue
-        cursor.skip(1)
-        while cursor.peek() != "]":
-            yield cursor.value()
-            if cursor.peek() == ",":
-                cursor.skip(1)
-            elif cursor.peek() != "]":
-                raise file.error(cursor.line, "invalid JSON: expected a comma or ].")
-        cursor.skip(1)
+        if under is not None and cursor.peek() == "{":
+            for key in cursor.keys():  # noqa: SIM118
+                for item in cursor.records():
+                    if key == under:
+                        yield item
+        else:
+            yield from cursor.records()
+
+
+def key_of_records(file: TextFile, is_wanted: Callable[[str], bool]) -> str | None:
+    """The key under which the first object lists the records, unless it is a record itself."""
+    cursor, found = _Cursor(file), []
+    if cursor.peek() != "{":
+        return None
+    with suppress(ConfigError):  # Reading the records reports it.
+        for key in cursor.keys():  # noqa: SIM118
+            is_list, holds_records = cursor.at_list_of_records(), False
+            for _, item in cursor.records():
+                if is_list and isinstance(item, dict) and not item.keys() & {"role", "from"}:
+                    holds_records = holds_records or any(map(is_wanted, item))
+            if holds_records:
+                found.append(key)
+            elif is_wanted(key):
+                return None
+        if cursor.peek():  # More objects follow, so each is a record.
+            return None
+    if len(found) > 1:
+        lists = " and ".join(map(repr, found[:2]))
+        raise ConfigError(f"{file.name} has rows under both {lists}. Save one list as a file.")
+    return found[0] if found else None
 
 
 class _Cursor:
@@ -66,6 +87,33 @@ class _Cursor:
     def skip(self, count: int) -> None:
         self.line += self._text.count("\n", self._at, self._at + count)
         self._at += count
+
+    def records(self) -> Iterator[tuple[int, Any]]:
+        """The items of the list of records that comes next, or else the one value that does."""
+        if self.at_list_of_records():
+            for _ in self._members("]"):
+                yield self.value()
+        else:
+            yield self.value()
+
+    def keys(self) -> Iterator[str]:
+        """The keys of the object that comes next. After each, the caller must read its value."""
+        for _ in self._members("}"):
+            line, key = self.value()
+            if not isinstance(key, str) or self.peek() != ":":
+                raise self._file.error(line, "invalid JSON: expected a key and a colon.")
+            self.skip(1)
+            yield key
+
+    def _members(self, end: str) -> Iterator[None]:
+        self.skip(1)
+        while self.peek() != end:
+            yield
+            if self.peek() == ",":
+                self.skip(1)
+            elif self.peek() != end:
+                raise self._file.error(self.line, f"invalid JSON: expected a comma or {end}.")
+        self.skip(1)
 
     def at_list_of_records(self) -> bool:
         if self.peek() != "[":

@@ -1,11 +1,10 @@
 """Any supported file as a series of records, which can be read more than once."""
 
 import re
-import shutil
-import sys
 import tempfile
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any, Literal
@@ -13,13 +12,14 @@ from typing import Any, Literal
 from pydantic_core import from_json, to_json
 
 from scaffold.core.base.errors import ConfigError, describe
-from scaffold.runs.input.json_file import json_values
+from scaffold.runs.input.json_file import json_values, key_of_records
+from scaffold.runs.input.sources import Source, sources_of
 from scaffold.runs.input.table_file import check_title, find_header, table_rows
 from scaffold.runs.input.text_file import RECORD_LIMIT, TOO_LONG, TextFile
 
 Format = Literal["jsonl", "json", "csv", "tsv", "parquet", "lines"]
-Records = Callable[[], Iterator[tuple[str, dict[str, Any]]]]
-"""Gives (place, columns) pairs from the start. A place reads "prompts.csv, line 3"."""
+Placed = Iterator[tuple[str, dict[str, Any]]]
+"""Records with their places. A place reads "prompts.csv, line 3"."""
 
 _SUFFIXES: dict[str, Format] = {
     ".csv": "csv",
@@ -29,62 +29,74 @@ _SUFFIXES: dict[str, Format] = {
     ".parquet": "parquet",
     ".tsv": "tsv",
 }
-_PACKED = {
-    b"PK\x03\x04": "a workbook or a ZIP archive. Save it as CSV, or unpack it",
-    b"\xd0\xcf\x11\xe0": "a workbook. Save it as CSV",
-    b"\x1f\x8b": "compressed. Unpack it, or pipe it in: zcat FILE | scaffold run -",
-}
 _JSON_START = re.compile(r'\s*(?:\{\s*"|\[\s*[{\["])')
+
+
+@dataclass(frozen=True)
+class Wanted:
+    """The prompt's column, by which a header or a list of rows is recognised.
+
+    Attributes:
+        description: How an error names the column.
+    """
+
+    matches: Callable[[str], bool]
+    description: str
+
+
+@dataclass(frozen=True)
+class _Shard:
+    read: Callable[[], Placed]
+    delimiter: str | None = None
+
+
+@dataclass(frozen=True)
+class Records:
+    """Each iteration starts from the first record."""
+
+    shards: list[_Shard]
+
+    def __iter__(self) -> Placed:
+        for shard in self.shards:
+            yield from shard.read()
+
+    @property
+    def has_semicolons(self) -> bool:
+        """A spreadsheet separates cells by semicolons where the comma is the decimal mark."""
+        return any(shard.delimiter == ";" for shard in self.shards)
 
 
 @contextmanager
 def open_records(
-    path: Path,
-    is_wanted: Callable[[str], bool],
-    wanted: str,
-    *,
-    format: Format | None = None,
-    encoding: str | None = None,
+    path: Path, wanted: Wanted, format: Format | None, encoding: str | None
 ) -> Iterator[Records]:
-    """Open a file, or standard input for "-".
-
-    A table's header is the line with a column that `is_wanted`. `wanted` says which, for errors.
-    """
-    name = "standard input" if str(path) == "-" else str(path)
-    format = format or _SUFFIXES.get(path.suffix.lower())
-    with ExitStack() as stack:
-        if str(path) == "-" or not path.is_file():  # A pipe can be read only once.
-            pipe = sys.stdin.buffer if str(path) == "-" else stack.enter_context(path.open("rb"))
-            path = Path(stack.enter_context(tempfile.TemporaryDirectory())) / "input"
-            with path.open("wb") as copy:
-                shutil.copyfileobj(pipe, copy)
-        with path.open("rb") as file:
-            head = file.read(4)
-        for magic, what in _PACKED.items():
-            if head.startswith(magic):
-                raise ConfigError(f"{name} is {what}.")
-        if format == "parquet" or (format is None and head == b"PAR1"):
-            yield partial(_parquet, path, name)
-        else:
-            yield _text_records(TextFile(path, name, encoding), format, is_wanted, wanted)
+    """Open a file, a folder of them, or standard input for "-"."""
+    with tempfile.TemporaryDirectory() as scratch:
+        sources = sources_of(path, Path(scratch))
+        yield Records([_shard(source, wanted, format, encoding) for source in sources])
 
 
-def _text_records(
-    file: TextFile, format: Format | None, is_wanted: Callable[[str], bool], wanted: str
-) -> Records:
+def _shard(source: Source, wanted: Wanted, format: Format | None, encoding: str | None) -> _Shard:
+    format = format or _SUFFIXES.get(source.suffix)
+    if format == "parquet" or (format is None and source.head().startswith(b"PAR1")):
+        return _Shard(partial(_parquet, source.path, source.name))
+    file = TextFile(source.path, source.name, encoding)
     start = next(file.blocks(), "")
     if format in ("json", "jsonl") or (format is None and _JSON_START.match(start)):
-        return partial(_placed, file, partial(json_values, file))
-    header = None if format == "lines" else find_header(file, is_wanted)
+        under = key_of_records(file, wanted.matches)
+        return _Shard(lambda: _placed(file, json_values(file, under)))
+    header = None if format == "lines" else find_header(file, wanted.matches)
     if format is None and header and (header.line > 1 or len(header.names) == 1):
         header = None  # Too little to go by: a line of text may hold the word "question".
     if header is not None:
         check_title(file, header)
-        return partial(_placed, file, partial(table_rows, file, header))
+        return _Shard(lambda: _placed(file, table_rows(file, header)), header.delimiter)
     if format in ("csv", "tsv") and start.strip():
         first = start.strip().partition("\n")[0][:200]
-        raise ConfigError(f"{file.name} has no header with {wanted} It starts with {first!r}.")
-    return partial(_placed, file, partial(_lines, file))
+        raise ConfigError(
+            f"{file.name} has no header with {wanted.description} It starts with {first!r}."
+        )
+    return _Shard(lambda: _placed(file, _lines(file)))
 
 
 def _lines(file: TextFile) -> Iterator[tuple[int, str]]:
@@ -93,14 +105,12 @@ def _lines(file: TextFile) -> Iterator[tuple[int, str]]:
             yield number, line.rstrip()
 
 
-def _placed(
-    file: TextFile, values: Callable[[], Iterator[tuple[int, Any]]]
-) -> Iterator[tuple[str, dict[str, Any]]]:
-    for line, value in values():
+def _placed(file: TextFile, values: Iterator[tuple[int, Any]]) -> Placed:
+    for line, value in values:
         yield f"{file.name}, line {line}", value if isinstance(value, dict) else {"prompt": value}
 
 
-def _parquet(path: Path, name: str) -> Iterator[tuple[str, dict[str, Any]]]:
+def _parquet(path: Path, name: str) -> Placed:
     import pyarrow
     from pyarrow import parquet
 

@@ -1,11 +1,12 @@
 """A file as text, read a bounded piece at a time, with errors that name the line."""
 
-import codecs
 import re
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 from typing import TextIO
+
+import chardet
 
 from scaffold.core.base.errors import ConfigError
 from scaffold.core.base.loop import logger
@@ -16,15 +17,13 @@ RECORD_LIMIT = 8_000_000
 TOO_LONG = f"the record is longer than the limit of {RECORD_LIMIT:,} characters."
 
 _BLOCK = 1 << 16
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),  # Before UTF-16, whose mark it starts with.
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-    (codecs.BOM_UTF8, "utf-8"),
-)
+_ENCODINGS = [
+    "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be",
+    "cp1252", "ascii",
+]  # fmt: skip
 _HIGH_BYTES = re.compile(rb"[\x80-\xff]+")
-_UNDECODED = re.compile("[\udc80-\udcff]")
+# A zero at the very start is UTF-16 that was too short to be recognised.
+_UNDECODED = re.compile("[\udc80-\udcff]|^.?\0.\0")
 # Nearly any bytes are valid Windows-1252. UTF-8 and other scripts read that way look like this.
 _NOT_WESTERN = re.compile("[\udc80-\udcff]|[^\x00-\x7f\xa0]{4}|Ã[\xa0-\xbf]|â€")
 
@@ -35,7 +34,7 @@ class TextFile:
     def __init__(self, path: Path, name: str, encoding: str | None = None) -> None:
         self.path = path
         self.name = name
-        self._encoding = encoding or _detect(path)
+        self._encoding = encoding or _detect(_sample(path))
         self._wrong = _UNDECODED
         try:
             "".encode(self._encoding).decode(self._encoding)
@@ -73,17 +72,19 @@ class TextFile:
                 raise self.error(line, cause) from None
 
 
-def _detect(path: Path) -> str:
-    """By the byte-order mark, or else by the first character that is not ASCII."""
+def _detect(sample: bytes) -> str:
+    found = chardet.detect(sample, include_encodings=_ENCODINGS, compat_names=False)
+    # It gives None for text with control characters. ASCII is UTF-8, and the file may be growing.
+    return "utf-8" if found["encoding"] in (None, "ascii") else str(found["encoding"])
+
+
+def _sample(path: Path) -> bytes:
+    """The text around the first character that is not ASCII, however far into the file that is."""
     with path.open("rb") as file:
-        head = file.read(4)
-        for mark, encoding in _MARKS:
-            if head.startswith(mark):
-                return encoding
-        if 0 in head[:2]:
-            return "utf-16-be" if head[0] == 0 else "utf-16-le"
-        file.seek(0)
-        for block in iter(partial(file.read, _BLOCK), b""):
-            if not block.isascii() and (found := _HIGH_BYTES.search(block + file.read(3))):
-                return "cp1252" if found[0].decode(errors="replace")[0] == "\ufffd" else "utf-8"
-    return "utf-8"
+        start = block = file.read(_BLOCK)
+        while block and block.isascii():
+            block = file.read(_BLOCK)
+        block += file.read(16)
+    found = _HIGH_BYTES.search(block)
+    # Both ends are multiples of four, so that the units of UTF-16 and UTF-32 stay whole.
+    return block[max(0, found.start() - 64) & ~3 : (found.end() + 12) & ~3] if found else start

@@ -24,7 +24,7 @@ class Manifest(BaseModel):
         columns: The name that each result column has in the output.
         checkpoints: What each server showed of its weights, by the model's name and address.
         seconds: Spent so far, over all attempts.
-        complete: Every row is written, and none failed.
+        complete: Every row is written, and none failed. In an evaluation no sample did either.
         output_sha256: None while a run writes, and after it was killed.
     """
 

@@ -109,7 +109,8 @@ class Output:
 
         def write(row: Mapping[str, Any]) -> None:
             nonlocal failed
-            failed = failed or row[error] is not None
+            lost_samples = row.get(manifest.columns.get("failed_samples", error))
+            failed = failed or row[error] is not None or bool(lost_samples)
             file.write_row(writer.row(row))
             if time.monotonic() - saved > _SAVE_SECONDS:
                 save()

@@ -181,7 +181,7 @@ def test_a_template_leaves_latex_and_json_alone(read):
         ("a.csv", "prompt\n", "holds no prompts"),
         ("a.csv", b"", "holds no prompts"),
         ("a.csv", b"PK\x03\x04...", "a workbook"),
-        ("a.csv", "prompt\né\n".encode() + b"\xe9\n", "line 3: the text is not utf-8"),
+        ("a.csv", "prompt\né comes first\n".encode() + b"\xe9\n", "line 3: the text is not utf-8"),
         ("a.csv", b"prompt\n\xe9\n" + "é\n".encode(), "line 3: the text is not cp1252"),
         ("a.csv", "prompt\nСколько\n".encode("cp1251"), "line 2: .*--encoding"),
         ("a.txt", "a\nb".encode("utf-16")[:-1], "the text is not utf-16"),

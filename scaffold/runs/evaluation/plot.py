@@ -5,7 +5,7 @@ from pathlib import Path
 from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator, MaxNLocator, NullFormatter, StrMethodFormatter
 
-from scaffold.runs.evaluation import Line, Report
+from scaffold.runs.evaluation.report import Line, Report
 
 _MARKERS = "osD^vP"
 

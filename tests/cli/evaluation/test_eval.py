@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 
 from scaffold.cli import models
-from scaffold.runs.evaluation import wilson_interval
+from scaffold.runs.evaluation.statistics import wilson_interval
 from scaffold.workers import FunctionWorker
 
 EVAL = ("eval", "sums.jsonl", "--seed", 2)
@@ -40,9 +40,9 @@ def test_the_report_agrees_with_its_rows(fake, model):
 
 
 def test_the_table_always_has_greedy(fake):
-    header, _, greedy, vote = fake(*EVAL, "--method", "vote").out.splitlines()
+    header, _, greedy, vote = fake(*EVAL, "--method", "vote").out.splitlines()[:4]
     assert "pass@n" in header
-    assert greedy.split()[:7] == ["greedy", "87.5%", "73.9%", "to", "94.5%", "87.5%", "4"]
+    assert greedy.split() == ["greedy", "87.5%", "73.9%", "to", "94.5%", "87.5%"]
     assert vote.split()[:2] == ["vote", "8"]
 
 
@@ -62,7 +62,7 @@ def test_a_method_with_a_reward_model_can_be_added_later(fake, model, monkeypatc
     model.tasks = []
     more = (*EVAL, *flags, "--method", "best-of-n", "--reward-model")
     assert fake(*more, "r").code == 0
-    assert len(model.tasks) == 40 * 2
+    assert model.tasks == []  # It scores the samples of the vote.
     assert "best-of-n-2.jsonl: reward_model was 'r'" in fake(*more, "other").mistake
 
 

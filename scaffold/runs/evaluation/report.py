@@ -1,0 +1,62 @@
+"""What an evaluation found. Later releases must read it: add optional fields, and rename none."""
+
+from typing import Any, Literal
+
+from pydantic import BaseModel
+
+from scaffold.core.contracts.results import Usage
+
+
+class Difference(BaseModel):
+    """A method's accuracy less greedy's, on the same questions.
+
+    Attributes:
+        wins: The questions that only the method got right.
+        losses: Those that only greedy got right.
+    """
+
+    value: float
+    interval: tuple[float, float]
+    wins: int
+    losses: int
+
+
+class Figures(BaseModel):
+    """One method on some questions. Shares run from 0 to 1, and a failed question is wrong."""
+
+    questions: int | None = None
+    correct: int
+    failed: int
+    accuracy: float
+    interval: tuple[float, float]
+    vs_greedy: Difference | None = None
+    pass_at_n: float
+    pass_at_k: dict[int, float] = {}
+    failed_samples: int = 0
+    cut_samples: int = 0
+    tokens_per_question: float
+    usage: Usage
+
+
+class _Name(BaseModel):
+    method: str
+    n: int | None
+
+
+class Line(Figures, _Name):
+    """One method at one n, on all the questions and on each group of them."""
+
+    seconds: float
+    groups: dict[str, Figures] = {}
+
+
+class Report(BaseModel):
+    """`spent` counts a sample once, however many methods used it."""
+
+    format: Literal["scaffold-eval"] = "scaffold-eval"
+    version: int = 1
+    input: str
+    questions: int
+    settings: dict[str, Any]
+    results: list[Line]
+    spent: Usage | None = None

@@ -9,7 +9,7 @@ from collections.abc import AsyncGenerator, Callable, Mapping
 from contextlib import aclosing
 from dataclasses import replace
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 from scaffold.core.base import loop
 from scaffold.core.base.errors import ConfigError
@@ -46,6 +46,7 @@ class LocalWorker(Worker):
         process: Run the engine in a child process. By default a model that is given by name does
             on CUDA, so that no Python code of the caller's can keep the GPU waiting.
         tensor_parallel: Split the model over this many devices, each with a process.
+        quantization: With "int8", a CPU keeps the weights in 8 bits. Answers change a little.
     """
 
     _stops_unstarted = True
@@ -69,6 +70,7 @@ class LocalWorker(Worker):
         memory_fraction: float | None = None,
         process: bool | None = None,
         tensor_parallel: int = 1,
+        quantization: Literal["int8"] | None = None,
     ) -> None:
         self.defaults = check_sampling("defaults", defaults or {})
         loading = {
@@ -80,7 +82,8 @@ class LocalWorker(Worker):
             "model_kwargs": model_kwargs,
         }
         sizes = (max_batch_size, kv_cache_tokens, memory_fraction)
-        options = Options(model, loading, batching, *sizes, tensor_parallel)
+        options = Options(model, loading, batching, *sizes, tensor_parallel, quantization)
+        self._variant = f"-{quantization}" if quantization else ""
         self._updates = self._updating = 0
         in_child = tensor_parallel > 1 or (
             _suits_a_child(model, device) if process is None else process
@@ -96,7 +99,7 @@ class LocalWorker(Worker):
         digest = self._client.link.ready.fingerprint
         if self._watch is not None:
             digest = self._watch.fingerprint(by_values=self._client.is_idle)
-        return f"{digest}-{self._updates}" if self._updates else digest
+        return digest + self._variant + (f"-{self._updates}" if self._updates else "")
 
     def stats(self) -> EngineStats:
         """The engine's counts as of its last step. It does not block."""
@@ -145,7 +148,8 @@ class LocalWorker(Worker):
 
             self._make_link = partial(ProcessLink, options)
         else:  # Only this branch loads torch into the caller's process.
-            from scaffold.workers.engine.engine import Engine, load_model
+            from scaffold.workers.engine.engine import Engine
+            from scaffold.workers.engine.loading import load_model
             from scaffold.workers.engine.transport.thread_link import ThreadLink
             from scaffold.workers.shared.weight_watch import WeightWatch
 

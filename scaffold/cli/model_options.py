@@ -8,7 +8,12 @@ from scaffold import ConfigError
 from scaffold.cli.options import Options
 
 _ONLY_AS_FLAGS = {"model": "--model", "base_url": "--base-url"}
-_ALSO_FLAGS = {"device": "device", "dtype": "dtype", "tensor_parallel": "num_gpus"}
+_ALSO_FLAGS = {
+    "device": "device",
+    "dtype": "dtype",
+    "quantization": "quantization",
+    "tensor_parallel": "num_gpus",
+}
 _OF_ONE_MODEL = {"tokenizer", "revision"}
 
 # These change no answer, or only in ways that the worker's fingerprint shows. Some hold secrets.
@@ -16,11 +21,13 @@ _UNRECORDED = {
     *("api_key", "max_concurrency", "max_retries", "same_as", "timeout"),
     *("device", "dtype", "model_kwargs", "revision", "trust_remote_code"),
     *("batching", "kv_cache_tokens", "max_batch_size", "memory_fraction"),
-    *("process", "tensor_parallel"),
+    *("process", "quantization", "tensor_parallel"),
 }
 
 
 def speak_of_a_local_model(options: Options) -> bool:
+    if options.given(*_ALSO_FLAGS.values()):
+        return True
     names = options.model_settings.keys()
     return bool(names and (names & _arguments(remote=False)) - _arguments(remote=True))
 

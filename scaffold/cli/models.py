@@ -54,7 +54,7 @@ def open_workers(options: Options) -> Iterator[dict[str, Worker]]:
     check_model_options(options, remote=bool(url))
     local = options.given("device", "dtype")
     if (url or not models) and (
-        idle := ({} if loads_reward else local) | options.given("num_gpus")
+        idle := ({} if loads_reward else local) | options.given("num_gpus", "quantization")
     ):
         flag = next(iter(idle)).replace("_", "-")
         raise ConfigError(f"--{flag} is for a local model, and these flags load none.")
@@ -74,7 +74,7 @@ def open_workers(options: Options) -> Iterator[dict[str, Worker]]:
                 spec or model_name(options),
                 base_url=url,
                 num_gpus=options.num_gpus,
-                **({} if url else local),
+                **({} if url else local | options.given("quantization")),
                 **arguments_for(options, tag),
             )
             workers[tag] = stack.enter_context(worker)
@@ -127,9 +127,7 @@ def _server_url(options: Options, models: Collection[str | None]) -> str | None:
             raise ConfigError("--base-url needs --model, the name that the server knows.")
         return options.base_url
     url = os.environ.get("OPENAI_BASE_URL")
-    if not url or options.base_url == "" or options.given("device", "dtype", "num_gpus"):
-        return None
-    if speak_of_a_local_model(options):
+    if not url or options.base_url == "" or speak_of_a_local_model(options):
         return None
     if not models or any(model is None or os.path.isdir(model) for model in models):
         return None

@@ -82,6 +82,9 @@ class Options:
     ] = None
     device: Annotated[str | None, model_flag("For local models: cpu, cuda, cuda:1 or mps.")] = None
     dtype: Annotated[str | None, model_flag("For local models: float32, bfloat16, ...")] = None
+    quantization: Annotated[
+        str | None, model_flag("For local models on a CPU: int8 halves the weights' memory.")
+    ] = None
     num_gpus: Annotated[int | None, model_flag("Split the model over GPUs.", min=1)] = None
     option: Annotated[
         list[str] | None,

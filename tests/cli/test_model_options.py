@@ -60,3 +60,12 @@ def test_a_run_records_what_decides_its_answers_and_no_secret(command):
     stored = "".join(file.read_text() for file in Path().glob("out.jsonl*"))
     assert "81726354" not in stored
     assert "hush-body" not in stored
+
+
+def test_a_quantised_run_is_not_resumed_without_it(command, tiny_folder):
+    Path("in.txt").write_text("hi\n")
+    flags = ["run", "in.txt", "-o", "out.jsonl", "-m", tiny_folder, "--max-tokens", 2]
+    assert command(*flags, "--quantization", "int8").code == 0
+    assert "-int8' and is now" in command(*flags).err
+    served = ["ask", "hi", "-m", "name", "--base-url", "http://127.0.0.1:1"]
+    assert "for a local model" in command(*served, "--quantization", "int8").mistake

@@ -12,6 +12,8 @@ from scaffold.core.base.errors import ConfigError, describe
 from scaffold.core.base.loop import logger
 from scaffold.workers.engine import transfers
 from scaffold.workers.engine.check import Check
+from scaffold.workers.engine.cpu.compact import expand
+from scaffold.workers.engine.cpu.model import cpu_model
 from scaffold.workers.engine.model.attention import PlainKernel
 from scaffold.workers.engine.model.by_length import ByLength
 from scaffold.workers.engine.model.cohorts import CohortRunner, Mixing
@@ -25,7 +27,7 @@ from scaffold.workers.engine.model.memory import pool_pages, yielding_cards
 from scaffold.workers.engine.model.paged import PagedModel
 from scaffold.workers.engine.model.rope import stretches
 from scaffold.workers.engine.model.twin import make_twin
-from scaffold.workers.engine.options import Options
+from scaffold.workers.engine.options import Options, wants_plain_kernels
 from scaffold.workers.engine.sampling.truncation import (
     Nucleus,
     nucleus_by_candidates,
@@ -52,7 +54,7 @@ class Builder:
         self._config = loaded.model.config.get_text_config()
         self._kinds = set(getattr(self._config, "layer_types", None) or ())
         self._on_gpu = loaded.model.device.type == "cuda"
-        self._plain = _wants_plain_kernels()
+        self._plain = wants_plain_kernels()
         self._warned: set[str] = set()
         self._context = self._fixed = fixed_length(self._config)
         if options.tensor_parallel == 1 and any(map(stretches, loaded.model.modules())):
@@ -62,7 +64,7 @@ class Builder:
         self.cards: tuple[int, ...] = ()  # Those on which the cache may give way.
 
     def build(self) -> Runner:
-        check = Check(self._loaded.model, self._fixed)
+        check = Check(self._loaded.model, self._fixed, quantised=bool(self._options.quantization))
         self.limits = Limits(self._context, self._context, check.vocabulary)
         batch_size = self._options.max_batch_size or (256 if self._on_gpu else 64)
         chunk = 2048 if self._on_gpu else 512
@@ -72,8 +74,9 @@ class Builder:
         except Exception as error:
             if is_out_of_memory(error):
                 raise
-            if self._options.tensor_parallel > 1:
-                raise ConfigError(f"{self._loaded.name} cannot be split: {_why(error)}.") from error
+            if self._options.tensor_parallel > 1 or self._options.quantization:
+                how = "quantised" if self._options.quantization else "split"
+                raise ConfigError(f"{self._loaded.name} cannot be {how}: {_why(error)}.") from error
             self._warn(
                 f"{self._loaded.name} runs on a slower path without the prefix cache, since "
                 f"{_why(error)}."
@@ -107,6 +110,7 @@ class Builder:
 
         model, failure = self._try_tuned(check)
         if model is None:
+            expand(self._loaded.model)
             model = PagedModel(make_twin(self._loaded.model), PlainKernel)
             check.paged(model)
 
@@ -123,10 +127,15 @@ class Builder:
         """The tuned model if there is one and it passes, and else why it failed."""
         owned = isinstance(self._options.model, str | os.PathLike)
         try:
-            model = None if self._plain else _tuned_model(self._loaded.model, owned)
+            if self._options.quantization:
+                model = cpu_model(self._loaded.model, quantised=True)
+            else:
+                model = None if self._plain else _tuned_model(self._loaded.model, owned)
             if model is not None:
                 check.paged(model)
         except Exception as error:
+            if self._options.quantization:  # No other path would honour it.
+                raise
             return None, _why(error)
         return model, None
 
@@ -168,21 +177,12 @@ class Builder:
 def _tuned_model(model: Any, owned: bool) -> PagedModel | None:
     """None where the plain path is all there is."""
     if model.device.type == "cpu":
-        from scaffold.workers.engine.cpu.model import cpu_model
-
         return cpu_model(model)
     if model.device.type == "cuda":
         from scaffold.workers.engine.gpu.model import gpu_model
 
         return gpu_model(model, owned)
     return None
-
-
-def _wants_plain_kernels() -> bool:
-    setting = os.environ.get("SCAFFOLD_KERNELS") or "tuned"
-    if setting not in ("tuned", "plain"):
-        raise ConfigError(f"SCAFFOLD_KERNELS must be 'tuned' or 'plain', not {setting!r}.")
-    return setting == "plain"
 
 
 def _why(error: Exception) -> str:

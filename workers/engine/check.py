@@ -35,14 +35,14 @@ class _Trial(NamedTuple):
 class Check:
     """A text, a branch of it, a short text and the first text again are prefilled and decoded."""
 
-    def __init__(self, model: Any, context: int) -> None:
+    def __init__(self, model: Any, context: int, *, quantised: bool = False) -> None:
         self._reference = make_twin(model)
         set_attention(self._reference, "eager")  # The others leave out soft caps or sinks.
         # Long enough for a kernel's loop over keys to go round more than once.
         self._length = max(_STEPS + 1, min(context, 200 if model.device.type == "cuda" else 40))
         self._trials = [self._make_trial(0)]
         self.vocabulary: int = self._trials[0].expected.shape[2]
-        rough = model.dtype != torch.float32 or getattr(model, "is_quantized", False)
+        rough = quantised or model.dtype != torch.float32 or getattr(model, "is_quantized", False)
         self._tolerance = 0.15 if rough else 0.01
         routes = any("expert" in name for name, _ in model.named_modules())
         self._most_trials = _TRIALS if rough or routes else 1

@@ -7,7 +7,6 @@ from queue import SimpleQueue
 from typing import Any
 
 import torch
-from transformers import AutoModelForCausalLM
 
 from scaffold.core.base.errors import WorkerError, describe
 from scaffold.workers.engine import transfers
@@ -29,17 +28,13 @@ from scaffold.workers.engine.requests.intake import Intake
 from scaffold.workers.engine.sampling.sampler import Sampler
 from scaffold.workers.engine.scheduling.sequence import Runner
 from scaffold.workers.engine.steps import News, Stepper, WeightsChanged
-from scaffold.workers.shared.pretrained import Loaded, load
+from scaffold.workers.shared.pretrained import Loaded
 from scaffold.workers.shared.weight_watch import WeightWatch
 
 _CHANGED = (
     "The model's weights changed while this task ran, and it cannot start again. "
     "Let tasks finish before a training step."
 )
-
-
-def load_model(options: Options) -> Loaded:
-    return load(options.model, auto_class=AutoModelForCausalLM, **options.loading)
 
 
 class Engine:

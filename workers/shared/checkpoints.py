@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from safetensors import safe_open
 from transformers.models.auto.modeling_auto import (
     MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
     MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES,
@@ -16,6 +17,7 @@ _TOKENIZER_FILES = ("tokenizer_config.json", "tokenizer.json")
 
 
 class Checkpoint(NamedTuple):
+    model_type: str | None
     needs_image_class: bool  # It writes text, but transformers lists it only among image models.
     base_with_tokenizer: str | None  # The base model of an adapter that has no tokenizer.
 
@@ -37,7 +39,20 @@ def find_checkpoint(name: str, whereabouts: Mapping[str, Any]) -> Checkpoint:
         and "AutoModelForCausalLM" in config.get("auto_map", ())
     )
     reads_images = kind in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
-    return Checkpoint(reads_images and not is_causal and not config.get("is_encoder_decoder"), base)
+    needs_image_class = reads_images and not is_causal and not config.get("is_encoder_decoder")
+    return Checkpoint(kind, needs_image_class, base)
+
+
+def is_all_bfloat16(name: str, whereabouts: Mapping[str, Any]) -> bool:
+    """By the tensors themselves, since a checkpoint whose config says bf16 may hold fp32 norms."""
+    index = _read(name, "model.safetensors.index.json", whereabouts).get("weight_map", {})
+    for shard in set(index.values()) or ["model.safetensors"]:
+        if (path := _find(name, shard, whereabouts)) is None:
+            return False
+        with safe_open(path, "pt") as file:
+            if any(file.get_slice(key).get_dtype() != "BF16" for key in file.keys()):  # noqa: SIM118
+                return False
+    return _find(name, "adapter_config.json", whereabouts) is None
 
 
 def _read(name: str, file: str, whereabouts: Mapping[str, Any]) -> dict[str, Any]:

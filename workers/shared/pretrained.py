@@ -3,7 +3,7 @@
 import hashlib
 import os
 import reprlib
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -12,7 +12,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, AutoTokenizer
 
 from scaffold.core.base.errors import ConfigError, WorkerError, describe
-from scaffold.workers.shared.checkpoints import find_checkpoint
+from scaffold.workers.shared.checkpoints import find_checkpoint, is_all_bfloat16
 from scaffold.workers.shared.devices import pick_device, pick_dtype
 
 # The options of `from_pretrained` that say how to reach any repository, and where to look in one.
@@ -25,6 +25,7 @@ class Loaded:
     model: Any
     tokenizer: Any
     name: str
+    is_narrow: bool = False  # It was asked for in fp32, and is still its checkpoint's bf16.
 
     def fingerprint(self) -> str:
         """A digest of the model and the tokenizer as they are now, wherever they came from."""
@@ -40,7 +41,7 @@ class Loaded:
         settings = (sorted(config.items()), sorted(sampling.items()), adapters, text)
         digest.update(ascii(settings).encode())
         for name, tensor in self.model.state_dict().items():
-            digest.update(ascii((name, _summarise(tensor))).encode())
+            digest.update(ascii((name, summarise(tensor))).encode())
         return f"{self.model.config.model_type}-{digest.hexdigest()}"
 
 
@@ -66,8 +67,13 @@ def load(
     revision: str | None = None,
     trust_remote_code: bool = False,
     model_kwargs: Mapping[str, Any] | None = None,
+    widened_later: Collection[str] = (),
 ) -> Loaded:
-    """`model` is a hub name, a folder or a loaded model. A loaded one is never changed."""
+    """`model` is a hub name, a folder or a loaded model. A loaded one is never changed.
+
+    For the types of model in `widened_later`, the caller takes on widening bf16 weights to fp32.
+    """
+    is_narrow = False
     options = {"revision": revision, "trust_remote_code": trust_remote_code, **(model_kwargs or {})}
     if isinstance(model, torch.nn.Module) and hasattr(model, "config"):
         _check_as_loaded(model, device, dtype, model_kwargs)
@@ -89,6 +95,11 @@ def load(
             source = find_checkpoint(name, whereabouts(options))
         if auto_class is AutoModelForCausalLM and source.needs_image_class:
             auto_class = AutoModelForImageTextToText
+        is_plain = set(model_kwargs or ()) <= {*_ACCESS, *_PLACE} - {"gguf_file"}
+        if is_plain and options["dtype"] == torch.float32 and source.model_type in widened_later:
+            with _loading(name):
+                is_narrow = is_all_bfloat16(name, whereabouts(options))
+            options["dtype"] = torch.bfloat16 if is_narrow else torch.float32
         model = from_pretrained(auto_class, name, options)
         if tokenizer is None:
             tokenizer = source.base_with_tokenizer
@@ -102,7 +113,7 @@ def load(
     elif isinstance(tokenizer, str | os.PathLike):
         access = {key: options[key] for key in _ACCESS if key in options}
         tokenizer = from_pretrained(AutoTokenizer, os.path.expanduser(tokenizer), access)
-    return Loaded(model, tokenizer, name or type(model).__name__)
+    return Loaded(model, tokenizer, name or type(model).__name__, is_narrow)
 
 
 def whereabouts(options: Mapping[str, Any]) -> dict[str, Any]:
@@ -137,12 +148,14 @@ def _loading(name: str) -> Iterator[None]:
         raise kind(f"Could not load {name!r}. {describe(error)}") from error
 
 
-def _summarise(tensor: Any) -> object:
+def summarise(tensor: Any) -> object:
     """A checksum, and some values in case two were swapped. It runs at the speed of memory."""
+    if hasattr(tensor, "summary"):  # A packed weight, which took it from the original.
+        return tensor.summary
     if hasattr(tensor, "to_local"):
         tensor = tensor.to_local()
     if hasattr(tensor, "__tensor_flatten__"):  # A quantised tensor wraps plain ones.
-        return [_summarise(getattr(tensor, part)) for part in tensor.__tensor_flatten__()[0]]
+        return [summarise(getattr(tensor, part)) for part in tensor.__tensor_flatten__()[0]]
     if not isinstance(tensor, torch.Tensor) or tensor.is_meta or tensor.is_quantized:
         return type(tensor).__name__
     data = tensor.detach().reshape(-1).view(torch.uint8)

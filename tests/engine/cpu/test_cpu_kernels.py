@@ -1,7 +1,6 @@
 """Each tuned CPU operation agrees with its plain twin."""
 
 import logging
-import os
 import random
 from functools import partial
 
@@ -11,44 +10,25 @@ import torch
 from scaffold.workers.engine.cpu import library as cpu_library
 from scaffold.workers.engine.cpu import model as cpu_model
 from scaffold.workers.engine.cpu.attention import CpuKernel
-from scaffold.workers.engine.cpu.layer import FusedLayer
 from scaffold.workers.engine.cpu.linear import OneDnnLinear, PanelLinear
+from scaffold.workers.engine.cpu.step import NativeModel
 from scaffold.workers.engine.model.attention import PlainKernel, Scoring
 from scaffold.workers.engine.model.plan import make_plan
 from scaffold.workers.engine.scheduling.admission import Admission
 from scaffold.workers.engine.scheduling.batcher import Batcher
 from scaffold.workers.engine.scheduling.prefix_tree import PAGE
 from scaffold.workers.engine.scheduling.sequence import Sequence
+from tests.engine.cpu.builds import TOLERANCES, built
 from tests.engine.support import branching_prompts, greedy, reference, tiny_worker
 from tests.models import tiny_model
 
-TOLERANCES = {
-    torch.float32: {"rtol": 1e-4, "atol": 1e-4},
-    torch.bfloat16: {"rtol": 0.02, "atol": 0.02},
-}
-
-
-def built(dtype):
-    kernels = cpu_library.library(dtype)
-    if kernels is None and not os.environ.get("CI"):
-        pytest.skip("There is no C compiler with OpenMP.")
-    assert kernels is not None
-    return kernels
-
-
-@pytest.fixture(params=TOLERANCES, ids=str)
-def dtype(request):
-    torch.manual_seed(0)
-    built(request.param)
-    return request.param
-
 
 @pytest.mark.parametrize("kind", ["panels", "oneDNN"])
-def test_linear(kind, dtype):
+def test_linear(kind, kernels, dtype):
     if kind == "oneDNN" and not OneDnnLinear.supports(dtype):
         dtype = torch.float32
-    pack = OneDnnLinear if kind == "oneDNN" else partial(PanelLinear, built(dtype))
-    for outputs, inputs, biased in [(1, 2, True), (64, 48, False), (101, 70, True)]:
+    pack = OneDnnLinear if kind == "oneDNN" else partial(PanelLinear, kernels)
+    for outputs, inputs, biased in [(1, 2, True), (64, 48, False), (101, 71, True)]:
         weight = (torch.randn(inputs, outputs) / inputs**0.5).to(dtype).T
         bias = torch.randn(outputs).to(dtype) if biased else None
         linear = pack(weight, bias)
@@ -62,12 +42,14 @@ def test_linear(kind, dtype):
     ("heads", "key_heads", "size", "value_size", "window", "softcap", "sinks"),
     [
         (9, 3, 64, 64, 0, 0, False),
+        (2, 2, 32, 96, 0, 0, False),
+        (7, 1, 32, 32, 21, 0, True),
         (2, 2, 10, 10, 13, 0, True),
         (4, 2, 24, 7, 40, 1.5, False),
         (71, 1, 8, 8, 0, 30, True),
     ],
 )
-def test_attention(dtype, heads, key_heads, size, value_size, window, softcap, sinks):
+def test_attention(kernels, dtype, heads, key_heads, size, value_size, window, softcap, sinks):
     pools = {
         k: torch.zeros(65 * PAGE, key_heads, size + value_size, dtype=dtype)
         for k in (PlainKernel, CpuKernel)
@@ -93,28 +75,18 @@ def test_attention(dtype, heads, key_heads, size, value_size, window, softcap, s
             sequence.tokens.append(rng.randrange(3))
             sequence.answered += 1
     assert len(batcher.running) == 24
-    assert torch.equal(*(pool[PAGE:] for pool in pools.values()))
+    by_head = pools[PlainKernel].unflatten(0, (-1, PAGE)).transpose(1, 2)
+    assert torch.equal(by_head[1:].flatten(), pools[CpuKernel][PAGE:].flatten())
 
 
-@pytest.mark.parametrize("architecture", ["llama", "mistral", "qwen2", "qwen3"])
-def test_fused_layers_with_sizes_that_fill_no_vector(architecture, caplog):
+def test_a_hooked_model_runs_in_pytorch_and_keeps_its_hook():
     built(torch.float32)
-    model = tiny_model(architecture, hidden_size=44, intermediate_size=50, head_dim=10)
-    assert all(
-        isinstance(layer, FusedLayer) for layer in cpu_model.cpu_model(model).twin.model.layers
-    )
-    prompts = branching_prompts()[1:4]
+    model, ids = tiny_model(), branching_prompts()[0]
+    assert isinstance(cpu_model.cpu_model(model), NativeModel)
+    model.model.layers[0].mlp.register_forward_hook(lambda _, __, output: -output)
+    assert not isinstance(cpu_model.cpu_model(model), NativeModel)
     with tiny_worker(model) as worker:
-        assert greedy(worker, prompts, 6) == [reference(model, ids, 6) for ids in prompts]
-    assert not caplog.records
-
-
-def test_a_hooked_layer_is_not_replaced():
-    model = tiny_model()
-    model.model.layers[0].mlp.register_forward_hook(lambda _, __, output: output * 1.002)
-    hooked, other = cpu_model.cpu_model(model).twin.model.layers
-    assert type(hooked) is type(model.model.layers[0])
-    assert isinstance(other, FusedLayer) == (cpu_library.library(torch.float32) is not None)
+        assert greedy(worker, [ids], 4) == [reference(model, ids, 4)]
 
 
 def test_without_a_compiler_the_engine_still_runs(monkeypatch, caplog):
@@ -131,7 +103,7 @@ def test_a_wrong_kernel_is_caught_at_start_up(monkeypatch, caplog):
     built(torch.float32)
     right = CpuKernel.__call__
     monkeypatch.setattr(CpuKernel, "__call__", lambda *arguments: right(*arguments).flip(1))
-    model, ids = tiny_model(), branching_prompts()[0]
+    model, ids = tiny_model("gemma2"), branching_prompts()[0]
     with tiny_worker(model) as worker:
         assert greedy(worker, [ids], 4) == [reference(model, ids, 4)]
     [record] = caplog.records

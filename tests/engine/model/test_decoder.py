@@ -11,6 +11,7 @@ from transformers.models.llama.modeling_llama import LlamaMLP
 from scaffold.workers.engine.model.attention import PlainKernel
 from scaffold.workers.engine.model.families import join_projections, read_decoder
 from scaffold.workers.engine.model.plan import make_plan
+from scaffold.workers.engine.model.twin import make_twin
 from scaffold.workers.engine.model.weights import load_weights
 from scaffold.workers.engine.scheduling.batcher import Batch, Span
 from scaffold.workers.engine.scheduling.prefix_tree import PAGE
@@ -87,7 +88,10 @@ def test_what_a_trainer_leaves_behind_does_not_count():
     model = tiny_decoder("llama")
     model(torch.tensor([IDS]), output_hidden_states=True)
     model.forward = torch.autocast("cpu", enabled=False)(model.forward)
-    assert_computes(read_decoder(model), model)
+    assert_computes(read_decoder(make_twin(model)), model)
+    inner = model.forward
+    model.forward = lambda *args, **kwargs: inner(*args, **kwargs)  # It could change the logits.
+    assert read_decoder(make_twin(model)) is None
 
 
 def test_dynamic_rope_is_read_as_it_was_before_a_long_text():

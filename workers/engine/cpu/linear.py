@@ -1,11 +1,13 @@
 """Linear layers on weights that are laid out once for the processor. The plain one is torch's."""
 
+import ctypes
 from collections.abc import Callable
-from ctypes import CDLL
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
+
+from scaffold.workers.engine.cpu import structs
+from scaffold.workers.engine.cpu.matrix import Matrix
 
 Linear = Callable[[Tensor], Tensor]
 Pack = Callable[[Tensor, Tensor | None], Linear]
@@ -13,30 +15,30 @@ Pack = Callable[[Tensor, Tensor | None], Linear]
 
 
 class PanelLinear:
-    """The Python side of linear.c."""
+    """The C product, for a model that otherwise runs in PyTorch."""
 
-    def __init__(self, kernels: CDLL, weight: Tensor, bias: Tensor | None) -> None:
-        self._run = kernels.linear
+    def __init__(self, kernels: ctypes.CDLL, weight: Tensor, bias: Tensor | None) -> None:
+        self._run = kernels.run_linear
         self._dtype = weight.dtype
-        self._outputs, self._inputs = weight.shape
-        columns = kernels.panel_columns()
-        words = pad(weight, (0, 0, 0, -self._outputs % columns)).contiguous().view(torch.int32)
-        self._depth = words.shape[1]
-        self._panels = words.view(-1, columns, self._depth).transpose(1, 2).contiguous()
-        self._bias = None if bias is None else bias.to(weight.dtype).contiguous()
-        bias_pointer = None if self._bias is None else self._bias.data_ptr()
-        self._pointers = (self._panels.data_ptr(), bias_pointer)
+        self._matrix = Matrix(weight.detach(), kernels.panel_columns())
+        self._bias = None if bias is None else bias.float().contiguous()
+        self._projection = structs.Projection((self._matrix.struct(self._bias),), 1)
 
     def __call__(self, x: Tensor) -> Tensor:
-        *leading, inputs = x.shape
-        if x.dtype != self._dtype or inputs != self._inputs:  # C would read past its end.
-            raise ValueError(
-                f"Expected {self._inputs} of {self._dtype}, not {inputs} of {x.dtype}."
-            )
-        x = x.contiguous()
-        y = x.new_empty((*leading, self._outputs))
-        rows = x.numel() // inputs
-        self._run(x.data_ptr(), *self._pointers, y.data_ptr(), rows, self._depth, self._outputs)
+        outputs, inputs = self._matrix.shape
+        if x.dtype != self._dtype or x.shape[-1] != inputs:  # C would read past its end.
+            raise ValueError(f"Expected {inputs} of {self._dtype}, not {x.shape[-1]} of {x.dtype}.")
+        x, rows, stride = x.contiguous(), x.numel() // inputs, structs.Operand.words(inputs)
+        y = x.new_empty((*x.shape[:-1], outputs))
+        sums = y if y.dtype == torch.float32 else torch.empty_like(y, dtype=torch.float32)
+        operand = sums.new_empty(rows, stride)
+        call = structs.LinearCall(
+            self._projection,
+            structs.Operand(operand.data_ptr(), stride),
+            *map(structs.address, (x, y, sums)),
+            rows,
+        )
+        self._run(torch.get_num_threads(), ctypes.byref(call))
         return y
 
 

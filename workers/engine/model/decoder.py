@@ -1,7 +1,8 @@
 """One description of a Llama-style decoder, from which each device runs its own fused step.
 
 The description holds the model's own tensors and no copies. They are contiguous, and all have one
-dtype and one device. Calling a part runs it in plain PyTorch, which defines what the part means
+dtype and one device. On a CPU, packed weights may stand in for the large ones.
+ Calling a part runs it in plain PyTorch, which defines what the part means
 and is the twin that the tuned kernels are tested against. families.py reads the description from
 a transformers model.
 """

@@ -25,7 +25,7 @@ class _Family(NamedTuple):
     multipliers: bool = False
 
 
-_FAMILIES = {
+FAMILIES = {
     "granite": _Family("Granite", multipliers=True),
     "llama": _Family("Llama"),
     "ministral": _Family("Ministral", "by layer type"),
@@ -61,7 +61,7 @@ _ACTIVATIONS: dict[str, Activation] = {
 
 def read_decoder(model: Any) -> Decoder | None:
     """None for a model of another family, and for one that has been altered in any way."""
-    family = _FAMILIES.get(model.config.model_type)
+    family = FAMILIES.get(model.config.model_type)
     if family is None or not _is_stock(model, family):
         return None
     config, body = model.config, model.model
@@ -91,7 +91,7 @@ def read_decoder(model: Any) -> Decoder | None:
     )
     # Pruning can leave layers with other heads than the config states.
     width = (decoder.heads + 2 * decoder.key_heads) * size
-    widths = {sum(len(part.weight) for part in layer.qkv.parts) for layer in decoder.layers}
+    widths = {sum(part.weight.shape[0] for part in layer.qkv.parts) for layer in decoder.layers}
     return decoder if widths == {width} and 2 * len(rope.frequencies) <= size else None
 
 
@@ -185,6 +185,8 @@ def _projection(linears: Sequence[Any]) -> Projection:
         Linear(each.weight.detach(), None if each.bias is None else each.bias.detach())
         for each in linears
     )
+    if not isinstance(parts[0].weight, Tensor):  # The CPU's kernels have packed them.
+        return Projection(parts)
     biases = [part.bias for part in parts if part.bias is not None]
     weight = _as_one([part.weight for part in parts])
     bias = _as_one(biases) if len(biases) == len(parts) else None
@@ -220,8 +222,7 @@ def _is_stock(model: Any, family: _Family) -> bool:
     kind = model.config.model_type
     home = f"transformers.models.{kind}.modeling_{kind}.{family.prefix}"
     for path, module in model.named_modules(remove_duplicate=False):
-        # A trainer wraps the whole model's `forward`, for mixed precision or for its loss.
-        patched = (path and "forward" in vars(module)) or not _is_shipped(type(module).forward)
+        patched = "forward" in vars(module) or not _is_shipped(type(module).forward)
         if patched or _is_hooked(module) or not _fits(path.rpartition(".")[2], type(module), home):
             return False
     embedding = model.model.embed_tokens
@@ -229,7 +230,7 @@ def _is_stock(model: Any, family: _Family) -> bool:
         embedding.max_norm is None
         and getattr(model.config, "is_causal", True)
         and not getattr(model, "is_quantized", False)
-        and _are_plain(model.parameters(), like=embedding.weight)
+        and _are_plain(model.parameters(), like=model.model.norm.weight)
     )
 
 

@@ -12,6 +12,7 @@ from scaffold.workers.shared.devices import card_of, free_bytes
 
 _GPU_FRACTION = 0.7  # The rest is for activations, a reward model's too.
 _GPU_RESERVE = 3 * 2**30  # On a full card they get this many bytes, or else half of what is free.
+_GPU_PLENTY = 10 * 2**30  # On a large card they get no more than this.
 # A CPU shares its memory with everything else that the user runs, and a cache fills up in time.
 _HOST_FRACTION, _HOST_TOKENS = 0.25, 16384
 _HOST_FRACTION_FOR_A_CONTEXT = 0.4  # Two workers that size their caches together still fit.
@@ -34,7 +35,8 @@ def pool_pages(layers: list[Layer], options: Options, context: int, batch_size: 
             tokens = int(fits * options.memory_fraction)
         elif card_of(layers[0].device) is not None:
             spare = max(fits - _GPU_RESERVE // max(cost.values()), fits // 2)
-            share = min(int(fits * _GPU_FRACTION), spare) // (1 + options.neighbours)
+            ample = max(int(fits * _GPU_FRACTION), fits - _GPU_PLENTY // max(cost.values()))
+            share = min(ample, spare) // (1 + options.neighbours)
             tokens = min(share, batch_size * context)
         else:
             usual = min(int(fits * _HOST_FRACTION), _HOST_TOKENS)

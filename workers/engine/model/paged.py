@@ -72,7 +72,10 @@ class PagedModel:
         self.pools = [_empty_pool(slots, layer) for layer in self.layers]
 
     def __call__(self, batch: Batch) -> Tensor:
-        """The logits of the batch's outputs."""
+        """The logits of the batch's outputs. They may last only until the next call."""
+        return self._logits_of(batch)
+
+    def _logits_of(self, batch: Batch) -> Tensor:
         kernels: dict[tuple[int, int, torch.device], Kernel] = {}
         layers = zip(self.layers, self.pools, strict=True)
 

@@ -9,7 +9,8 @@ from queue import SimpleQueue
 
 from scaffold.core.base.channel import Channel
 from scaffold.core.base.errors import ConfigError
-from scaffold.workers.engine.engine import Engine, load_model
+from scaffold.workers.engine.engine import Engine
+from scaffold.workers.engine.loading import load_model
 from scaffold.workers.engine.messages import Command, Stop
 from scaffold.workers.engine.options import Options
 from scaffold.workers.engine.transport.process_link import undeliverable

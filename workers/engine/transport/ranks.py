@@ -21,7 +21,8 @@ from scaffold.core.base.channel import Channel
 from scaffold.core.base.child import Child
 from scaffold.core.base.errors import ConfigError, WorkerError, describe
 from scaffold.workers.engine.build import Builder
-from scaffold.workers.engine.engine import Engine, load_model
+from scaffold.workers.engine.engine import Engine
+from scaffold.workers.engine.loading import load_model
 from scaffold.workers.engine.messages import Update
 from scaffold.workers.engine.model.weights import load_weights
 from scaffold.workers.engine.options import Options

@@ -4,13 +4,23 @@
 #include <stdint.h>
 #include <string.h>
 
+#ifdef __SSE2__
+#include <immintrin.h>
+#endif
+
 #if defined(__AVX512F__)
 #define LANES 16
+#define EACH_LANE(f) \
+    f(0), f(1), f(2), f(3), f(4), f(5), f(6), f(7), f(8), f(9), f(10), f(11), f(12), f(13), f(14), \
+        f(15)
 #elif defined(__AVX__)
 #define LANES 8
+#define EACH_LANE(f) f(0), f(1), f(2), f(3), f(4), f(5), f(6), f(7)
 #else
 #define LANES 4
+#define EACH_LANE(f) f(0), f(1), f(2), f(3)
 #endif
+#define LANE_NUMBERS EACH_LANE()
 
 #if defined(__AVX512F__) || defined(__aarch64__)
 #define REGISTERS 32
@@ -27,10 +37,13 @@
 typedef float floats __attribute__((vector_size(4 * LANES)));
 typedef int32_t ints __attribute__((vector_size(4 * LANES)));
 typedef uint32_t words __attribute__((vector_size(4 * LANES)));
+typedef uint16_t halves __attribute__((vector_size(2 * LANES)));
+
+INLINE long round_up(long count, long step) { return (count + step - 1) / step * step; }
 
 #ifdef BF16
 typedef uint16_t number;
-typedef uint16_t numbers __attribute__((vector_size(2 * LANES)));
+typedef halves numbers;
 
 INLINE floats widen(numbers x) { return (floats)(__builtin_convertvector(x, words) << 16); }
 
@@ -50,18 +63,47 @@ INLINE numbers narrow(floats x) { return x; }
 #define PER_WORD (4 / (long)sizeof(number))
 
 #if defined(BF16) && defined(__AVX512BF16__)
-#include <immintrin.h>
+#define MULTIPLIES_PAIRS 1
 INLINE floats multiply_add(floats sum, words a, words b) {
     return (floats)_mm512_dpbf16_ps((__m512)sum, (__m512bh)a, (__m512bh)b);
 }
 #elif defined(BF16)
+#define MULTIPLIES_PAIRS 0
 INLINE floats multiply_add(floats sum, words a, words b) {
     sum += (floats)(a << 16) * (floats)(b << 16);
     return sum + (floats)(a & 0xFFFF0000) * (floats)(b & 0xFFFF0000);
 }
 #else
+#define MULTIPLIES_PAIRS 0
 INLINE floats multiply_add(floats sum, words a, words b) { return sum + (floats)a * (floats)b; }
 #endif
+
+// The same for words of two 16-bit integers, and such words from 2 * LANES bytes.
+INLINE ints multiply_add_shorts(ints sum, words a, words b) {
+#if defined(__AVX512VNNI__)
+    return (ints)_mm512_dpwssd_epi32((__m512i)sum, (__m512i)a, (__m512i)b);
+#elif defined(__AVX512BW__)
+    return sum + (ints)_mm512_madd_epi16((__m512i)a, (__m512i)b);
+#elif defined(__AVX2__) && LANES == 8
+    return sum + (ints)_mm256_madd_epi16((__m256i)a, (__m256i)b);
+#else
+    sum += ((ints)(a << 16) >> 16) * ((ints)(b << 16) >> 16);
+    return sum + ((ints)a >> 16) * ((ints)b >> 16);
+#endif
+}
+
+INLINE words widen_bytes(const char *from) {
+    int8_t bytes __attribute__((vector_size(2 * LANES)));
+    memcpy(&bytes, from, sizeof bytes);
+#if defined(__AVX512BW__)
+    return (words)_mm512_cvtepi8_epi16((__m256i)bytes);
+#elif defined(__AVX2__) && LANES == 8
+    return (words)_mm256_cvtepi8_epi16((__m128i)bytes);
+#else
+    typedef int16_t shorts __attribute__((vector_size(4 * LANES)));
+    return (words) __builtin_convertvector(bytes, shorts);
+#endif
+}
 
 INLINE words pair(floats first, floats second) {
     if (PER_WORD == 1) return (words)first;
@@ -77,6 +119,7 @@ INLINE floats choose(ints mask, floats yes, floats no) {
 INLINE floats larger(floats a, floats b) { return choose(a > b, a, b); }
 
 #define LOG2_E 1.44269504f
+#define ROUNDER 12582912.f  // So large that a sum's last bits are the other term, rounded.
 
 // 2^x for x up to 0, as 2^n times a Taylor series. It stops at 2^-100, and NaN stays NaN.
 INLINE floats fading(floats x) {
@@ -84,8 +127,8 @@ INLINE floats fading(floats x) {
                                   9.61812911e-3, 1.33335581e-3, 1.54035304e-4, 1.52527338e-5};
     const int degree = PER_WORD == 1 ? 7 : 4;
     x = choose(x < -100.f, splat(-100.f), x);
-    floats rounded = x + 12583039.f;  // So large that its last bits are n + 127.
-    floats rest = x - (rounded - 12583039.f), series = splat(terms[degree]);
+    floats rounded = x + (ROUNDER + 127);
+    floats rest = x - (rounded - (ROUNDER + 127)), series = splat(terms[degree]);
     UNROLL for (int term = degree - 1; term >= 0; term--) series = series * rest + terms[term];
     return series * (floats)((words)rounded << 23);
 }
@@ -95,7 +138,7 @@ INLINE floats sigmoid(floats x) {
     return choose(x < 0, small, splat(1)) / (1 + small);
 }
 
-// These two move `count` numbers, but at most LANES, so they serve for the end of a row too.
+// These move `count` numbers, but at most LANES, so they serve for the end of a row too.
 INLINE floats load(const number *from, long count) {
     numbers packed = {0};
     if (count >= LANES) memcpy(&packed, from, sizeof packed);
@@ -109,8 +152,49 @@ INLINE void store(number *to, floats values, long count) {
     else memcpy(to, &packed, count * sizeof *to);
 }
 
-INLINE float total(floats values) {
-    float sum = 0;
-    UNROLL for (int lane = 0; lane < LANES; lane++) sum += values[lane];
-    return sum;
+INLINE floats load_floats(const float *from, long count) {
+    floats values = {0};
+    if (count >= LANES) memcpy(&values, from, sizeof values);
+    else memcpy(&values, from, count * sizeof *from);
+    return values;
+}
+
+INLINE void store_floats(float *to, floats values, long count) {
+    if (count >= LANES) memcpy(to, &values, sizeof values);
+    else memcpy(to, &values, count * sizeof *to);
+}
+
+static void store_row(number *to, const float *from, long size) {
+    for (long i = 0; i < size; i += LANES) store(to + i, load_floats(from + i, size - i), size - i);
+}
+
+// The even lanes of a and then of b, or the odd ones.
+#define EVEN(lane) 2 * lane
+#define ODD(lane) 2 * lane + 1
+#ifdef __clang__
+#define PICK(which, a, b) __builtin_shufflevector(a, b, EACH_LANE(which))
+#else
+#define PICK(which, a, b) __builtin_shuffle(a, b, (ints){EACH_LANE(which)})
+#endif
+
+// Lane n of the result is the total of vectors[n]. This uses the vectors up.
+INLINE floats totals(floats vectors[LANES]) {
+    UNROLL for (int left = LANES / 2; left; left /= 2)
+        UNROLL for (int n = 0; n < LANES / 2; n++) {
+            if (n >= left) continue;
+            const floats a = vectors[2 * n], b = vectors[2 * n + 1];
+            vectors[n] = PICK(EVEN, a, b) + PICK(ODD, a, b);
+        }
+    return vectors[0];
+}
+
+INLINE float total(floats x) {
+    UNROLL for (int left = LANES / 2; left; left /= 2) x = PICK(EVEN, x, x) + PICK(ODD, x, x);
+    return x[0];
+}
+
+INLINE float largest(floats x) {
+    UNROLL for (int left = LANES / 2; left; left /= 2)
+        x = larger(PICK(EVEN, x, x), PICK(ODD, x, x));
+    return x[0];
 }

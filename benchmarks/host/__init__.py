@@ -1,0 +1,1 @@
+"""What a step of the engine costs the host, apart from the model."""

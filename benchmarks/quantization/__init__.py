@@ -1,0 +1,1 @@
+"""What quantising costs in accuracy."""

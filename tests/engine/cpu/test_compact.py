@@ -74,8 +74,10 @@ def test_a_bf16_checkpoint_is_held_once_and_never_widened(folder, quantization, 
     loading = {"device": "cpu", "dtype": "float32"}
     model = load_model(Options(folder, loading, quantization=quantization)).model
     packed = {each for each in model.state_dict().values() if isinstance(each, PackedWeight)}
-    count = sum(weight.numel() for weight in in_fp32(folder).parameters() if weight.ndim == 2)
-    assert sum(each.nbytes for each in packed) == pytest.approx(count * bytes_a_weight, rel=0.03)
+    head, *layers = (each.numel() for each in in_fp32(folder).parameters() if each.ndim == 2)
+    assert sum(each.nbytes for each in packed) == pytest.approx(
+        2 * head + sum(layers) * bytes_a_weight, rel=0.03
+    )
     assert {(weight.ndim, weight.dtype) for weight in model.parameters()} == {(1, torch.float32)}
 
 

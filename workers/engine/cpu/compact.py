@@ -51,7 +51,10 @@ class PackedWeight(Matrix):
 
 
 def compact(model: Any, dtype: torch.dtype, columns: int, *, quantised: bool) -> None:
-    """Pack the weights one by one, each giving up its memory. The rest are converted to `dtype`."""
+    """Pack the weights one by one, each giving up its memory. The rest are converted to `dtype`.
+
+    Only the layers are quantised. An int8 head would change the top token half as often again.
+    """
     users: dict[int, list[Any]] = {}  # An embedding may be the head as well.
     for module in model.modules():
         if isinstance(module, nn.Linear | nn.Embedding):
@@ -60,10 +63,8 @@ def compact(model: Any, dtype: torch.dtype, columns: int, *, quantised: bool) ->
     # The largest first, since its summary needs room for one more copy.
     for modules in sorted(users.values(), key=lambda modules: -modules[0].weight.numel()):
         weight = modules[0].weight.detach()
-        is_product = any(isinstance(module, nn.Linear) for module in modules)
-        packed = PackedWeight(
-            weight, dtype, columns, quantised=quantised and is_product, arena=arena
-        )
+        rounds = quantised and modules[0] not in (model.model.embed_tokens, model.lm_head)
+        packed = PackedWeight(weight, dtype, columns, quantised=rounds, arena=arena)
         for module in modules:
             del module.weight
             module.weight = packed

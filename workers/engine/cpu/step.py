@@ -35,10 +35,9 @@ class NativeModel(PagedModel):
         self._layers = (structs.Layer * len(self.layers))(
             *map(self._layer, decoder.layers, self.layers)
         )
-        head = self._projection(decoder.head)  # Before the embedding, which may be the same weight.
         self._decoder = structs.Decoder(
             self._matrix(decoder.embedding, quantised=False).struct(),
-            head,
+            self._projection(decoder.head, quantised=False),
             self._norm(decoder.norm),
             ctypes.addressof(self._layers),
             structs.address(self._floats(decoder.rope.frequencies)),
@@ -111,7 +110,7 @@ class NativeModel(PagedModel):
         products = (layer.qkv, layer.out, layer.gate_up, layer.down)
         return structs.Layer(
             *map(self._norm, norms),
-            *map(self._projection, products),
+            *(self._projection(each, quantised=self._quantised) for each in products),
             None,
             list(self._planners).index(surveyed.kind),
             layer.rotates,
@@ -123,9 +122,9 @@ class NativeModel(PagedModel):
             return structs.Norm()
         return structs.Norm(structs.address(self._floats(norm.weight)), norm.epsilon)
 
-    def _projection(self, projection: Projection) -> structs.Projection:
+    def _projection(self, projection: Projection, *, quantised: bool) -> structs.Projection:
         parts = [
-            self._matrix(weight, quantised=self._quantised).struct(self._floats(bias))
+            self._matrix(weight, quantised=quantised).struct(self._floats(bias))
             for weight, bias in projection.parts
         ]
         return structs.Projection(tuple(parts), len(parts))

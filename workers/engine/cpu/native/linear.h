@@ -14,7 +14,6 @@
 #define COLUMNS (WIDTH * LANES)
 #define ROWS (REGISTERS == 32 ? 8 : 6)
 #define GROUP 64
-#define GROUP_BYTES ((GROUP + 4) * COLUMNS)
 #define NEAR 3072  // How many bytes ahead to fetch when a panel is read only once.
 
 enum { WIDE, HALVED, BYTES };
@@ -193,20 +192,16 @@ static void project(Member *me, const Projection *projection, const Operand *x, 
     }
 }
 
-// One output's weights, which is how an embedding is read.
+// One output's weights, which is how an embedding is read. No embedding is quantised.
 static void read_row(const Matrix *matrix, long output, float *to) {
     const char *panel = matrix->panels + output / COLUMNS * matrix->panel_bytes;
     const long column = output % COLUMNS;
     for (long k = 0; k < matrix->inputs; k++) {
         if (matrix->kind == WIDE) {
             to[k] = ((const float *)panel)[k * COLUMNS + column];
-        } else if (matrix->kind == HALVED) {
+        } else {
             const uint16_t half = ((const uint16_t *)panel)[(k / 2 * COLUMNS + column) * 2 + k % 2];
             memcpy(to + k, &(uint32_t){(uint32_t)half << 16}, sizeof *to);
-        } else {
-            const int8_t *group = (const int8_t *)panel + k / GROUP * GROUP_BYTES;
-            const float scale = ((const float *)(group + GROUP * COLUMNS))[column];
-            to[k] = scale * group[(k % GROUP / 2 * COLUMNS + column) * 2 + k % 2];
         }
     }
 }

@@ -132,7 +132,7 @@ def test_the_record_of_a_run():
             Path("out.jsonl.run.json").write_bytes(rng.choice([changed, damage_bytes(rng, whole)]))
             try:
                 check_paths(STORED / "in.csv", output)
-                resumed = Output(output, prompts, stored.settings, stored.columns)
+                resumed = Output(output, prompts, stored.settings, stored.columns, ())
             except ConfigError:
                 refused += 1
             else:

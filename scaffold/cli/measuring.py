@@ -15,12 +15,14 @@ from scaffold.cli.files import process, run_settings
 from scaffold.cli.methods import Method
 from scaffold.cli.models import open_llm
 from scaffold.cli.terminal import note
+from scaffold.controllers import AdaptiveVote
 from scaffold.runs.evaluation.answer_key import AnswerKey
 from scaffold.runs.evaluation.entrant import Entrant, only_samples
 from scaffold.runs.evaluation.grading import GRADE_COLUMNS, GradedSample, Grader
 from scaffold.runs.evaluation.pool import Pool
 from scaffold.runs.evaluation.report import Line
 from scaffold.runs.evaluation.scoreboard import Scoreboard
+from scaffold.runs.evaluation.unnumbered import UnnumberedSamples
 from scaffold.runs.input.prompts import Prompts, Row
 from scaffold.runs.output.manifest import Manifest
 from scaffold.runs.output.output import Output, beside, no_output
@@ -76,13 +78,24 @@ class Contest:
             settings[_DRAWS] = "numbered"
         return Output(path, self._prompts, settings, self._names, own.values())
 
+    @contextmanager
+    def _entrant(
+        self, method: Method, unnumbered: Output | None, pool: Pool | None
+    ) -> Iterator[Entrant]:
+        controller, seed = method.controller, method.options.seed
+        if unnumbered is None:
+            yield Entrant(controller, self._key, None if method.name == "greedy" else seed)
+        elif pool and isinstance(controller, AdaptiveVote) and only_samples(controller):
+            with closing(UnnumberedSamples(controller, unnumbered, pool)) as stored:
+                yield Entrant(controller, None, seed, stored)
+        else:
+            yield Entrant(controller, None, None)
+
     def _measure(
         self, method: Method, out: Output | None, pool: Pool | None, keep_samples: bool
     ) -> Line:
         label, options, started = _label(method), method.options, time.monotonic()
         is_numbered = out is None or _DRAWS in out.manifest.settings
-        seed = options.seed if method.name != "greedy" else None
-        entrant = Entrant(method.controller, *((self._key, seed) if is_numbered else (None, None)))
         is_plain = only_samples(method.controller)
         # A limit that the user set must really stop a sample.
         finishing = is_plain and is_numbered and not options.given("timeout", "token_budget")
@@ -103,6 +116,7 @@ class Contest:
 
         journal = out.journal if out else None
         with (
+            self._entrant(method, None if is_numbered else out, pool) as entrant,
             open_llm(options, entrant, workers, method.worker_defaults, journal) as llm,
             out.open() if out else no_output(lambda row: None) as (write, stored),
             _samples_file(out.path if out and keep_samples else None) as keep,

@@ -22,7 +22,13 @@ from scaffold.core.base import loop
 from scaffold.core.base.plain import NotJson, plain
 from scaffold.core.contracts.progress import Progress, current_progress
 from scaffold.core.contracts.results import NO_USAGE, Generation, Reward, Score, Usage
-from scaffold.core.contracts.tasks import GenerationTask, RewardTask, ScoreTask, tag_name
+from scaffold.core.contracts.tasks import (
+    GenerationTask,
+    RewardTask,
+    ScoreTask,
+    tag_name,
+    with_defaults,
+)
 from scaffold.core.contracts.tools import json_schema_of, tool_schema
 from scaffold.core.contracts.worker import Worker, start_worker
 from scaffold.core.journal.checkpoints import Checkpoints, changed
@@ -58,6 +64,16 @@ class Pool:
         journal's calls were made without a pool, and so saved nothing.
         """
         loop.spawn(self._settle(trace, finishing, paid_alone)).result()
+
+    def lend(self, task: GenerationTask, result: Generation) -> None:
+        """Add a sample that was paid for elsewhere."""
+
+        async def lend() -> None:
+            key = self._key(with_defaults(task, self._workers[tag_name(task.worker_tag)].defaults))
+            if key is not None and not self._store.has(key):
+                self._keep(key, result, {})
+
+        loop.spawn(lend()).result()
 
     def close(self) -> None:
         async def close() -> None:

@@ -9,7 +9,7 @@ order in which the method yields, so they do not depend on what ends first.
 import copy
 import inspect
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from types import GeneratorType
 from typing import Any, cast
 
@@ -18,13 +18,19 @@ from scaffold.core.contracts.request import Path, task_seed
 from scaffold.core.contracts.tasks import GenerationTask
 
 
-def with_shared_seeds(steps: Steps[Any], seed: int, request: str) -> Steps[Any]:
-    """Like `yield from steps`, but each generation without a seed gets its sample's."""
+def with_shared_seeds(
+    steps: Steps[Any], seed: int, request: str, given: Sequence[int] = ()
+) -> Steps[Any]:
+    """Like `yield from steps`, but each generation without a seed gets its sample's.
+
+    `given` has the seeds that the first samples had in a stored run.
+    """
     numbers = itertools.count()
 
     def seeded(work: Any, path: Path) -> Any:
         if isinstance(work, GenerationTask) and work.seed is None:
-            return work.model_copy(update={"seed": task_seed(seed, request, path)})
+            own = given[path[1]] if path[1] < len(given) else task_seed(seed, request, path)
+            return work.model_copy(update={"seed": own})
         if not inspect.isgenerator(work) or inspect.getgeneratorstate(work) != inspect.GEN_CREATED:
             return work
         relayed = _relay(work, lambda inner, place: seeded(inner, path + place))

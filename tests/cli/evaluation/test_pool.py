@@ -68,3 +68,11 @@ def test_a_stored_evaluation_is_regraded_for_free(fake, model):
     [report] = fake("eval", "in.csv", *flags, "--grader", "grade.py:yes", "--json").rows
     assert [line["correct"] for line in report["results"]] == [1, 1]
     assert model.tasks == []
+
+
+def test_a_stored_adaptive_vote_keeps_its_samples_though_they_read_otherwise_today(command):
+    shutil.copytree(Path(__file__).parents[1] / "fixtures" / "adaptive-1", ".", dirs_exist_ok=True)
+    flags = ("-m", "replies.py:model", "--seed", 1, "--method", "adaptive-vote", "-n", 8)
+    first, again = (command("eval", "in.jsonl", *flags, "-o", "out", "--json") for _ in range(2))
+    assert (first.code, first.rows) == (0, again.rows)
+    assert not Path("calls.txt").exists()

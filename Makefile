@@ -26,7 +26,7 @@ test-oldest: $(BIN)/python
 	$(BIN)/python -m pip install --quiet uv
 	$(BIN)/uv venv --quiet --clear --seed --python $(BIN)/python $(OLDEST)
 	$(BIN)/uv pip compile --quiet pyproject.toml --python $(OLDEST) --resolution lowest-direct \
-	    $(foreach extra,mcp parallel parquet plot ray serve,--extra $(extra)) -o $(OLDEST)/pins.txt
+	    $(foreach extra,mcp parquet plot ray serve,--extra $(extra)) -o $(OLDEST)/pins.txt
 	$(BIN)/uv pip install --quiet --python $(OLDEST) --constraint $(OLDEST)/pins.txt --editable '.[dev]'
 	$(OLDEST)/bin/pytest $(PARALLEL) --ignore tests/test_engine_benchmark.py
 

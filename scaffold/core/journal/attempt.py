@@ -12,13 +12,13 @@ from scaffold.core.contracts.results import Generation
 from scaffold.core.contracts.tasks import CallTask, GenerationTask, Task, tag_name
 from scaffold.core.contracts.tokens import NO_TOKENS, TokenArray
 from scaffold.core.contracts.worker import HOW_TO_NAME, Worker, as_name, culprit_in
-from scaffold.core.journal import codec
+from scaffold.core.journal import codec, looser
 from scaffold.core.journal.checkpoints import Checkpoints, Marks, changed
 from scaffold.core.journal.columns import dump_tokens, load_tokens
 from scaffold.core.journal.file import Journal
 from scaffold.core.journal.hashes import Hashes
 from scaffold.core.journal.prompt_ids import PromptIds
-from scaffold.core.journal.records import End, Record, Reference, Start, TaskEnd
+from scaffold.core.journal.records import VERSION, End, Record, Reference, Start, TaskEnd
 from scaffold.core.journal.turns import UNRECORDED, Turns
 from scaffold.core.trace.repeats import PROMPT_IDS, Repeats
 from scaffold.core.trace.snapshot import outline, snapshot
@@ -67,14 +67,20 @@ class Attempt:
         self._marks: dict[str, str] = {}  # The latest checkpoints that are known.
         self._hashes, self._prompt_ids, self._repeats = Hashes(), PromptIds(), Repeats()
         self._keys: dict[Path, str] = {}  # Of the tasks that this attempt has written.
+        self._of_version_1: dict[Path, list[tuple[int, TaskEnd]]] = defaultdict(list)
+        first_attempts = set()  # Those that version 1 wrote.
         for order, record in enumerate(journal.records(request)):
             if record["type"] == "task":
                 self._earlier[record["key"]].append((order, record))
                 self._paths.add(tuple(record["path"]))
                 self._marks |= record.get("checkpoints", {})
                 self._prompt_ids.add(record)
+                if record["attempt"] in first_attempts and record.get("replayable"):
+                    self._of_version_1[tuple(record["path"])].append((order, record))
             elif record["type"] == "end":
                 self._ends.add(record["digest"])
+            elif "version" not in record:
+                first_attempts.add(record["attempt"])
         self.turns = Turns() if self._earlier else None
         self._written_by: dict[Path, str] = {}
         self._done: list[str] = []  # Keys.
@@ -87,6 +93,7 @@ class Attempt:
             controller=root.name,
             prompt=plain(prompt, lenient=True),
             settings={name: value for name, value in asdict(settings).items() if value is not None},
+            version=VERSION,
         )
 
     async def check_server(self, worker: Worker) -> None:
@@ -114,6 +121,8 @@ class Attempt:
                     break
             elif record["status"] == "done" or isinstance(task, CallTask) or _is_refused(task):
                 entry.order = min(entry.order, order)
+        if not entry.replays and entry.fingerprint is not None and isinstance(task, GenerationTask):
+            self._look_up_looser(entry, path, task)
         return entry
 
     def record(self, trace: Trace, entry: Entry) -> None:
@@ -182,6 +191,20 @@ class Attempt:
             except NotJson as error:
                 self._warn(type(task).__name__, error)
         return Entry(worker, codec.digest([path, type(task).__name__]), None)
+
+    def _look_up_looser(self, entry: Entry, path: Path, task: GenerationTask) -> None:
+        name = as_name(str(entry.fingerprint))
+        for order, record in self._of_version_1.get(path, ()):
+            recorded = looser.as_recorded(task, record, entry.worker.defaults)
+            if (
+                recorded is not None
+                and codec.task_key(path, recorded, name, None) == record["key"]
+                and not changed(record.get("checkpoints", {}), self._marks)
+                and self._load(entry, recorded, record)
+                and looser.fits(entry.result, task, recorded)
+            ):
+                entry.order, entry.record, entry.replays = order, record, True
+                return
 
     def _load(self, entry: Entry, task: Task[Any], record: TaskEnd) -> bool:
         """Put the recorded result into the entry, if it is still the task's result."""

@@ -30,6 +30,7 @@ class Start(_Record):
     controller: str
     prompt: Any
     settings: dict[str, float | int]
+    version: NotRequired[int]
 
 
 class TaskEnd(_Record, Node):

@@ -91,7 +91,7 @@ def test_nested_methods_do_not_depend_on_the_cap(tiny, method):
 
     alone = outputs(1)
     assert alone == outputs(64)
-    assert len({text for text, *_ in alone}) == 8
+    assert len(set(map(repr, alone))) == 8
 
 
 def generated(worker, method):

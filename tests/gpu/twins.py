@@ -3,6 +3,7 @@
 import numpy as np
 import torch
 
+from scaffold.workers.engine import loading
 from scaffold.workers.engine.gpu import experts, fused
 from scaffold.workers.engine.gpu.attention import TableKernel
 from scaffold.workers.engine.gpu.kernels import SECTIONS
@@ -12,6 +13,7 @@ from scaffold.workers.engine.model.plan import Plan
 
 
 def install(monkeypatch):
+    monkeypatch.setattr(loading, "compact", lambda *_, **__: None)  # A GPU's weights stay tensors.
     monkeypatch.setattr(TableKernel, "store", store)
     monkeypatch.setattr(TableKernel, "attend", attend)
     monkeypatch.setattr(fused, "add_and_norm", add_and_norm)

@@ -2,6 +2,7 @@
 
 import copy
 from dataclasses import dataclass
+from functools import partial
 from itertools import accumulate
 from typing import Any, Literal
 
@@ -81,12 +82,13 @@ class Encoder:
         chat = self._marks.flag_chat(GenerationTask(prompt=task.prompt).messages)
         if self._template is None and self._tokenizer.chat_template:
             chat.append({"role": "assistant", "content": response})
-            return [self._tokenizer.apply_chat_template(chat, tokenize=False)], True
+            template = partial(self._tokenizer.apply_chat_template, tokenize=False)
+            return [self._marks.render(template, chat)], True
         prompt = "\n".join(message.get("content") or "" for message in chat)
         if self._template is None and self._tokenizer.sep_token and not self._separator:
             return [prompt, response or " "], False  # An empty one would not count as a pair.
-        template = self._template or "{prompt}\n{response}"
-        return [template.format(prompt=prompt, response=response)], False
+        layout = self._template or "{prompt}\n{response}"
+        return [layout.format(prompt=prompt, response=response)], False
 
     def token_id(self, token: str) -> int:
         ids: list[int] = self._tokenizer.encode(token, add_special_tokens=False)

@@ -7,7 +7,7 @@ with ordinary ones. A chat that quotes no mark has no flag, and gets the tokeniz
 """
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import accumulate
@@ -57,6 +57,7 @@ class Marks:
 
         self._marks = {mark.strip() for mark in in_results}
         self._in_messages = _any_of(in_messages - _THOUGHTS)
+        self._openers = {ord(mark.strip()[0]): "_" for mark in in_messages if mark.strip()}
         self._in_results = _any_of(in_results - _THOUGHTS)
         self._in_answers = _any_of(turns | _THOUGHTS)
 
@@ -67,6 +68,26 @@ class Marks:
             for turn in map(with_text_content, chat)
         ]
 
+    def render(self, template: Callable[[list[Message]], Any], chat: list[Message]) -> str:
+        """Run a template on a flagged chat. Refuse one that it edits into a mark.
+
+        Some templates cut words out of a message, which can join the two halves of a mark.
+        """
+        text = str(template(chat))
+        masked = [
+            {**turn, "content": content.translate(self._openers)}
+            if (content := turn.get("content"))
+            else turn
+            for turn in chat
+        ]
+        marks = self._in_messages.findall
+        if masked != chat and len(marks(text)) > len(marks(str(template(masked)))):
+            raise ConfigError(
+                "The chat template would turn a message's text into one of the model's special "
+                "tokens. Remove that text, or send a raw prompt."
+            )
+        return text
+
     def flag(self, value: Any) -> Any:
         """A copy of a text, or of lists and mappings of texts, with every mark flagged."""
         return _flagged(value, self._in_messages)
@@ -74,6 +95,7 @@ class Marks:
     def flag_answer(self, text: str) -> str:
         """For the start of an answer, which keeps the marks of its thoughts and tool calls."""
         kept = _THOUGHTS | _CHANNELS
+        text = _without_flags(text)
         return self._in_answers.sub(lambda m: m[0] if m[0] in kept else _with_flag(m), text)
 
     def encode(self, *parts: str, **options: Any) -> Encoded:
@@ -137,12 +159,17 @@ def unflagged(text: str) -> str:
 
 def _flagged(value: Any, marks: re.Pattern[str]) -> Any:
     if isinstance(value, str):
-        return marks.sub(_with_flag, value)
+        return marks.sub(_with_flag, _without_flags(value))
     if isinstance(value, Mapping):
         return {_flagged(key, marks): _flagged(item, marks) for key, item in value.items()}
     if isinstance(value, list | tuple):
         return [_flagged(item, marks) for item in value]
     return value
+
+
+def _without_flags(text: str) -> str:
+    """A flag of the user's own could point at one of the template's marks."""
+    return text.replace(_FLAG[0], "") if _FLAG in text else text
 
 
 def _with_flag(mark: re.Match[str]) -> str:

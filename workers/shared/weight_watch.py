@@ -2,11 +2,12 @@
 
 No one sign shows every change. Most operations in place raise a tensor's version counter, but
 fused optimisers do not, so optimiser steps are counted too. A write through `.data` shows in
-neither, and is looked for in a sample of each tensor's values.
+neither, and is looked for in a checksum of each tensor, which costs as much as one decode step.
 """
 
 import functools
 import threading
+import time
 import weakref
 from typing import Any
 
@@ -14,9 +15,10 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from scaffold.workers.shared.pretrained import Loaded, adapter_settings, is_adapter
+from scaffold.core.base import loop
+from scaffold.workers.shared.pretrained import Loaded, adapter_settings, is_adapter, summarise
 
-_SAMPLED = 32  # Bytes of each tensor.
+_SLOW_SECONDS = 0.01
 
 _watches: "weakref.WeakSet[WeightWatch]" = weakref.WeakSet()
 
@@ -28,6 +30,7 @@ class WeightWatch:
         self._loaded = loaded
         self._lock = threading.RLock()
         self._edition = 0
+        self._rests_until = 0.0
         self._digest: tuple[int, str] | None = None
         self.look_afresh()
         _hook_optimisers()
@@ -36,13 +39,15 @@ class WeightWatch:
     def edition(self, *, by_values: bool) -> int:
         """Reading values waits for a GPU, so ask for that only while the worker is idle."""
         with self._lock:
-            if self._signs() != self._seen or (by_values and not self._has_same_values()):
+            if self._signs() != self._seen or (by_values and self._checksums() != self._values):
                 self.look_afresh()
             return self._edition
 
     def fingerprint(self, *, by_values: bool) -> str:
         with self._lock:
-            edition = self.edition(by_values=by_values)
+            # The scheduler asks once a task. Slow sums may take half of its time at most.
+            rests = loop.is_on_loop() and time.monotonic() < self._rests_until
+            edition = self.edition(by_values=by_values and not rests)
             if self._digest is None or self._digest[0] != edition:
                 self._digest = (edition, self._loaded.fingerprint())
             return self._digest[1]
@@ -56,8 +61,7 @@ class WeightWatch:
             self._adapters = list(filter(is_adapter, modules))
             self._steps = 0
             self._seen = self._signs()
-            self._views = _sample(self._weights())
-            self._values = [torch.cat(views) for views in self._views]
+            self._values = self._checksums()
             self._edition += 1
             return self._edition
 
@@ -76,22 +80,16 @@ class WeightWatch:
         modules = [id(child) for parent in self._parents for child in tuple(parent.values())]
         return self._steps, weights, modules, repr(adapter_settings(self._adapters))
 
-    def _has_same_values(self) -> bool:
-        return all(map(torch.equal, map(torch.cat, self._views), self._values))
+    def _checksums(self) -> list[object]:
+        start = time.monotonic()
+        sums = [summarise(weight) for weight in self._weights() if _is_plain(weight)]
+        if (seconds := time.monotonic() - start) > _SLOW_SECONDS:
+            self._rests_until = start + 2 * seconds
+        return sums
 
 
 def _is_plain(weight: Tensor) -> bool:
     return type(weight) is torch.nn.Parameter and not weight.is_meta
-
-
-def _sample(weights: list[Tensor]) -> list[list[Tensor]]:
-    """For each device, views of some of the weights' bytes."""
-    views: dict[torch.device, list[Tensor]] = {}
-    for weight in weights:
-        if _is_plain(weight) and weight.is_contiguous():
-            data = weight.detach().view(-1).view(torch.uint8)
-            views.setdefault(weight.device, []).append(data[:: len(data) // _SAMPLED | 1])
-    return list(views.values())
 
 
 @functools.cache

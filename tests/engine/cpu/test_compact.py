@@ -74,7 +74,9 @@ def test_a_bf16_checkpoint_is_held_once_and_never_widened(folder, quantization, 
     loading = {"device": "cpu", "dtype": "float32"}
     model = load_model(Options(folder, loading, quantization=quantization)).model
     packed = {each for each in model.state_dict().values() if isinstance(each, PackedWeight)}
-    head, *layers = (each.numel() for each in in_fp32(folder).parameters() if each.ndim == 2)
+    shapes = [each.shape for each in in_fp32(folder).parameters() if each.ndim == 2]
+    panel = built(torch.float32).panel_columns()  # The last one is filled up.
+    head, *layers = (-(-rows // panel) * panel * inputs for rows, inputs in shapes)
     assert sum(each.nbytes for each in packed) == pytest.approx(
         2 * head + sum(layers) * bytes_a_weight, rel=0.03
     )

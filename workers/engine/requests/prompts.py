@@ -1,6 +1,7 @@
 """From a task's prompt to token ids."""
 
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from scaffold.core.base.errors import ConfigError, describe
@@ -100,8 +101,11 @@ class Prompts:
         }
         options = {"add_generation_prompt": True, **flagged, "tokenize": False}
         chat, tools = self._marks.flag_chat(chat), self._marks.flag(tools)
+        template = partial(self._tokenizer.apply_chat_template, tools=tools, **options)
         try:
-            return str(self._tokenizer.apply_chat_template(chat, tools=tools, **options))
+            return self._marks.render(template, chat)
+        except ConfigError:
+            raise
         except Exception as error:
             raise ConfigError(f"The chat template refused the prompt. {describe(error)}") from error
 

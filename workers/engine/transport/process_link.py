@@ -8,7 +8,7 @@ from queue import SimpleQueue
 
 from scaffold.core.base.child import Child
 from scaffold.core.base.errors import ConfigError, WorkerError, describe
-from scaffold.workers.engine.messages import Command, Event, Ready, Report, Stop
+from scaffold.workers.engine.messages import Command, Event, Ready, Report, Stop, Update
 from scaffold.workers.engine.options import Options
 from scaffold.workers.engine.transport.client import Listener
 
@@ -62,7 +62,7 @@ class ProcessLink:
         for command in commands:
             if not isinstance(command, Stop):
                 try:  # One by one, so that a task which cannot travel fails alone.
-                    parcels.append((command.id, pickle.dumps(command)))
+                    parcels.append((command.id, pickle.dumps(_on_the_host(command))))
                 except Exception as error:
                     self._listener(undeliverable(command.id, error))
         self._child.send(parcels)
@@ -79,6 +79,17 @@ class ProcessLink:
             if isinstance(news, WorkerError):
                 self.close()
                 return
+
+
+def _on_the_host(command: Command) -> Command:
+    """A pickled tensor returns to its GPU, which is full, and a view brings its whole base."""
+    if not isinstance(command, Update) or command.state_dict is None:
+        return command
+    weights = {
+        name: value.detach().to("cpu", copy=True) if hasattr(value, "detach") else value
+        for name, value in command.state_dict.items()
+    }
+    return command._replace(state_dict=weights)
 
 
 def undeliverable(id: int, error: Exception) -> Report:

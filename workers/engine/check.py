@@ -76,7 +76,7 @@ class Check:
         first = pick.choices(known, k=length)
         branch = first[: length - _STEPS - 1] + pick.choices(known, k=_STEPS + 1)
         texts = [first, branch, pick.choices(known, k=_STEPS + 2)[:length]]
-        inputs = [torch.tensor([text], device=model.device) for text in texts]
+        inputs = [torch.tensor(batch, device=model.device) for batch in (texts[:2], texts[2:])]
         with _WideScores(model.dtype), ExitStack() as hooks:
             for module in model.modules():
                 # transformers rounds RoPE's angles and each of its terms. A fused layer rounds only
@@ -86,7 +86,9 @@ class Check:
                     if seed % 3 == 1:
                         hooks.enter_context(module.register_forward_pre_hook(_widen_input))
             expected = [
-                model(input_ids=ids, use_cache=False).logits[0, -_STEPS:].float() for ids in inputs
+                text[-_STEPS:].float()
+                for ids in inputs
+                for text in model(input_ids=ids, use_cache=False).logits
             ]
         # A repeat, as the samples of one prompt are.
         return _Trial([*texts, first], torch.stack([*expected, expected[0]]))

@@ -45,7 +45,12 @@ class PackedWeight(Matrix):
             return weight.rows(ids).to(weight.dtype)
         if func is functional.linear:
             x, weight, bias = args
-            y = torch.cat([x.float() @ rows.float().T for rows in weight.chunks()], -1)
+            # Pieces kept in a list would lie between the freed ones, and the heap would grow.
+            wide, done = x.float(), 0
+            y = wide.new_empty(*x.shape[:-1], weight.shape[0])
+            for rows in weight.chunks():
+                y[..., done : done + len(rows)] = wide @ rows.float().T
+                done += len(rows)
             return (y if bias is None else y + bias).to(x.dtype)
         return NotImplemented
 
@@ -96,5 +101,8 @@ def _give_up_pages(weight: Tensor) -> None:
     """A loaded weight is a view of its mapped file, whose pages would stay until the last goes."""
     start = -(-weight.data_ptr() // mmap.PAGESIZE) * mmap.PAGESIZE
     size = (weight.data_ptr() + weight.nbytes - start) // mmap.PAGESIZE * mmap.PAGESIZE
+    libc = ctypes.CDLL(None)
     if size > 0:
-        ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(size), mmap.MADV_DONTNEED)
+        libc.madvise(ctypes.c_void_p(start), ctypes.c_size_t(size), mmap.MADV_DONTNEED)
+    if hasattr(libc, "malloc_trim"):  # glibc would keep up to a gigabyte of packing's leftovers.
+        libc.malloc_trim(0)

@@ -40,6 +40,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--beside", type=Path, required=True, help="The other checkout.")
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--busy", action="store_true", help="Also beside a busy thread. Slow.")
     arguments = parser.parse_args()
     with ExitStack() as stack:
         model = stack.enter_context(tempfile.TemporaryDirectory())
@@ -51,7 +52,7 @@ def main() -> None:
             ask(each, "plain")  # To warm up.
         print("| Setting | A step, ms | The other's | Ratio | Longest pause, ms | The other's |")
         print("|---|---|---|---|---|---|")
-        for setting in side.SETTINGS:
+        for setting in [each for each in side.SETTINGS if arguments.busy or each != side.BUSY]:
             rounds = [[ask(each, setting) for each in sides] for _ in range(arguments.rounds)]
             ours, other = (median(both[n]["step"] for both in rounds) for n in (0, 1))
             pauses = (f"{max(both[n]['pause'] for both in rounds):.0f}" for n in (0, 1))

@@ -81,7 +81,8 @@ class Marks:
             for turn in chat
         ]
         marks = self._in_messages.findall
-        if masked != chat and len(marks(text)) > len(marks(str(template(masked)))):
+        meant = sum(len(marks(turn.get("content") or "")) for turn in chat)  # Step separators.
+        if masked != chat and len(marks(text)) > meant + len(marks(str(template(masked)))):
             raise ConfigError(
                 "The chat template would turn a message's text into one of the model's special "
                 "tokens. Remove that text, or send a raw prompt."

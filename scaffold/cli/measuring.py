@@ -16,6 +16,7 @@ from scaffold.cli.methods import Method
 from scaffold.cli.models import open_llm
 from scaffold.cli.terminal import note
 from scaffold.controllers import AdaptiveVote
+from scaffold.core.contracts.results import usage_less
 from scaffold.runs.evaluation.answer_key import AnswerKey
 from scaffold.runs.evaluation.entrant import Entrant, only_samples
 from scaffold.runs.evaluation.grading import GRADE_COLUMNS, GradedSample, Grader
@@ -64,7 +65,7 @@ class Contest:
             for method, out in self._runs:
                 line = self._measure(method, out, pool, keep_samples)
                 alone, saved = alone + line.usage, pool.saved if pool else Usage()
-                yield line, Usage(**{name: count - getattr(saved, name) for name, count in alone})
+                yield line, usage_less(alone, saved)
 
     def _output(self, method: Method) -> Output | None:
         if self._folder is None:

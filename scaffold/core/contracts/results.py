@@ -1,5 +1,6 @@
 """What workers and the built-in controllers return."""
 
+import json
 from collections.abc import Iterable
 from typing import Annotated, Any, Literal, Self
 
@@ -36,38 +37,59 @@ class Frozen(BaseModel):
 
 
 class Usage(Frozen):
-    """Token and call counts. `cached_tokens` is the part of `prompt_tokens` not computed again."""
+    """Token and call counts, and what they cost.
+
+    `cached_tokens` is the part of `prompt_tokens` not computed again, and `reasoning_tokens` the
+    part of `completion_tokens` that a server reports as thought. Without prices, `cost` is None.
+    """
 
     prompt_tokens: int = 0
     cached_tokens: int = 0
     completion_tokens: int = 0
     calls: int = 0
+    reasoning_tokens: int = 0
+    cost: float | None = None
 
     def __add__(self, other: "Usage") -> "Usage":
         return total_usage((self, other))
 
 
 def total_usage(parts: Iterable[Usage]) -> Usage:
-    prompt = cached = completion = calls = 0
+    prompt = cached = completion = calls = reasoning = 0
+    cost = None
     for part in parts:
         prompt += part.prompt_tokens
         cached += part.cached_tokens
         completion += part.completion_tokens
         calls += part.calls
+        reasoning += part.reasoning_tokens
+        if part.cost is not None:
+            cost = part.cost + (cost or 0)
     return Usage(
-        prompt_tokens=prompt, cached_tokens=cached, completion_tokens=completion, calls=calls
+        prompt_tokens=prompt,
+        cached_tokens=cached,
+        completion_tokens=completion,
+        calls=calls,
+        reasoning_tokens=reasoning,
+        cost=cost,
     )
+
+
+def usage_less(whole: Usage, part: Usage) -> Usage:
+    rest = {name: None if n is None else n - (getattr(part, name) or 0) for name, n in whole}
+    return Usage.model_validate(rest)
 
 
 NO_USAGE = Usage()
 
 
 class ToolCall(Frozen):
-    """A model's request to call a tool."""
+    """A model's request to call a tool. Its host wants `provider_fields` back with the call."""
 
     name: str
     arguments: dict[str, Any] = Field(default_factory=dict)
     id: str | None = None
+    provider_fields: dict[str, Any] | None = Field(default=None, repr=False)
 
 
 class Generation(Frozen):
@@ -75,6 +97,7 @@ class Generation(Frozen):
 
     `text` is the new answer without thoughts; `prefix + raw_text` continues it exactly.
     `budget_exceeded` says that the request's token budget, not `max_tokens`, cut it short.
+    `provider_fields` is what the model's host wants back with this turn, such as a signature.
     """
 
     text: str
@@ -88,6 +111,23 @@ class Generation(Frozen):
     budget_exceeded: bool = False
     usage: Usage = NO_USAGE
     time_to_first_token: float | None = None
+    provider_fields: dict[str, Any] | None = Field(default=None, repr=False)
+
+    @property
+    def message(self) -> dict[str, Any]:
+        """The whole reply as the assistant's turn in a chat."""
+        turn: dict[str, Any] = {"role": "assistant", "content": self.text}
+        if self.reasoning:
+            turn["reasoning_content"] = self.reasoning
+        if self.tool_calls:
+            turn["tool_calls"] = list(map(_call_in_chat, self.tool_calls))
+        return turn | (self.provider_fields or {})
+
+
+def _call_in_chat(call: ToolCall) -> dict[str, Any]:
+    arguments = json.dumps(call.arguments, ensure_ascii=False)
+    function = {"name": call.name, "arguments": arguments}
+    return {"id": call.id, "type": "function", "function": function} | (call.provider_fields or {})
 
 
 class Reward(Frozen):
@@ -127,6 +167,7 @@ class ScaffoldingOutput(Frozen):
 
     `failed` counts the samples that raised, and `cut_short` the counted ones that ran into a
     token limit. `budget_exceeded` says that the token budget shortened or prevented a sample.
+    `messages` is the whole conversation, if the method held one.
     """
 
     text: str
@@ -138,3 +179,4 @@ class ScaffoldingOutput(Frozen):
     failed: int = 0
     cut_short: int = 0
     budget_exceeded: bool = False
+    messages: list[dict[str, Any]] | None = Field(default=None, repr=False)

@@ -83,6 +83,7 @@ class GenerationTask(Task[Generation]):
     stop_when: Callable[[Token], object] | None = None
     tools: Sequence[Any] | None = None
     json_schema: dict[str, Any] | type[BaseModel] | None = None
+    reasoning_effort: str | None = Field(default=None, min_length=1)
     chat_template_kwargs: dict[str, Any] | None = None
     extra_body: dict[str, Any] | None = None
 

@@ -14,7 +14,7 @@ from pydantic import BaseModel, ConfigDict, Field, PydanticUserError, Validation
 from pydantic.json_schema import GenerateJsonSchema
 
 from scaffold.core.base.errors import ConfigError, describe
-from scaffold.core.contracts.results import ToolCall
+from scaffold.core.contracts.results import Generation, ToolCall
 from scaffold.core.contracts.tasks import Message
 
 Schema = dict[str, Any]
@@ -60,17 +60,7 @@ def tools_by_name(tools: Iterable[Any]) -> dict[str, Schema]:
 
 def assistant_turn(text: str, calls: Sequence[ToolCall]) -> Message:
     """What a model said and the calls that it made, as a chat message."""
-    turn: Message = {"role": "assistant", "content": text}
-    if calls:
-        turn["tool_calls"] = [
-            {
-                "id": call.id,
-                "type": "function",
-                "function": {"name": call.name, "arguments": to_json(call.arguments)},
-            }
-            for call in calls
-        ]
-    return turn
+    return Generation(text=text, tool_calls=list(calls)).message
 
 
 def to_json(value: Any) -> str:

@@ -222,7 +222,9 @@ class Call(Frame):
     def _recall(self, tag: Tag, entry: "Entry") -> None:
         if entry.record is not None:
             counts = entry.record.get("usage", {})
-            self.trace.usage = Usage(**{name: counts.get(name, 0) for name in Usage.model_fields})
+            self.trace.usage = Usage(
+                **{name: counts[name] for name in counts.keys() & Usage.model_fields}
+            )
             self.trace.worker_tag, self.trace.replayed = tag, True
 
     def _record(self, attempt: "Attempt") -> None:

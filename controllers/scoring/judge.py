@@ -20,7 +20,7 @@ from scaffold import (
 )
 from scaffold.controllers.answers.extract import is_cut
 from scaffold.controllers.base.method import MOST_SAMPLES, is_starved
-from scaffold.controllers.base.templates import as_text, check_template, fill
+from scaffold.controllers.base.templates import check_template, quote
 from scaffold.core.base.errors import check_count
 from scaffold.core.contracts.results import Scale, is_outside
 from scaffold.core.contracts.tasks import Tag, check_sampling
@@ -110,7 +110,7 @@ class Judge:
         response = task.response
         if _SCORE_LINE.search(response):  # As a quotation, it cannot pass for the judge's verdict.
             response = "\n".join(f"> {line}" for line in response.splitlines())
-        question = fill(self._template, prompt=as_text(task.prompt), response=response)
+        question = quote(self._template, task.prompt, response=response)
         ask = GenerationTask(prompt=question, **{**self._sampling, "data": task.data})
         outcomes = yield from run_parallel([ask] * self._n, return_exceptions=True)
         replies = [reply for reply in outcomes if not isinstance(reply, BaseException)]

@@ -28,7 +28,7 @@ from scaffold.controllers.base.method import (
     survivors,
 )
 from scaffold.controllers.base.sample import Sample
-from scaffold.controllers.base.templates import as_text, check_template, fill
+from scaffold.controllers.base.templates import check_template, fill, quote
 from scaffold.controllers.scoring.scorers import Scorer, best_of, reward_task, sampling_for, scored
 from scaffold.core.contracts.scales import Rated, scales_of, value
 
@@ -150,7 +150,7 @@ class SelfRefine(Method):
                 )
             return feedback or None
         ask = GenerationTask(
-            prompt=fill(self.critique, prompt=as_text(prompt), response=response),
+            prompt=quote(self.critique, prompt, response=response),
             max_tokens=self.critique_tokens,
             worker_tag=sampling_of(self.inner, kwargs).get("worker_tag", "generation"),
             data=kwargs.get("data"),

@@ -8,6 +8,7 @@ from scaffold.core.base.errors import (
     WorkerError,
 )
 from scaffold.core.contracts.controller import Controller, ParallelProcess, Steps, run, run_parallel
+from scaffold.core.contracts.notes import note
 from scaffold.core.contracts.request import Request
 from scaffold.core.contracts.results import (
     Generation,
@@ -64,6 +65,7 @@ __all__ = [
     "Usage",
     "Worker",
     "WorkerError",
+    "note",
     "run",
     "run_parallel",
 ]

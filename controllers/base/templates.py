@@ -54,7 +54,5 @@ def _transcript(prompt: Any) -> Iterator[str | Part]:
         for part in [content] if isinstance(content, str) else content:
             if isinstance(part, str) or "text" in part:
                 yield part if isinstance(part, str) else part["text"]
-            elif (
-                turn["role"] != "assistant"
-            ):  # There, other parts are thoughts or refusals.
+            elif turn["role"] != "assistant":  # There, other parts are thoughts or refusals.
                 yield part

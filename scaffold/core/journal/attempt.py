@@ -20,6 +20,7 @@ from scaffold.core.journal.hashes import Hashes
 from scaffold.core.journal.prompt_ids import PromptIds
 from scaffold.core.journal.records import VERSION, End, Record, Reference, Start, TaskEnd
 from scaffold.core.journal.turns import UNRECORDED, Turns
+from scaffold.core.trace.notes import Notes
 from scaffold.core.trace.repeats import PROMPT_IDS, Repeats
 from scaffold.core.trace.snapshot import outline, snapshot
 from scaffold.core.trace.tree import Trace
@@ -160,8 +161,10 @@ class Attempt:
     def end(self) -> None:
         """Write the request's tree and output, unless an earlier attempt ended the same way."""
         try:
-            root, *others = self._root.walk()
-            top = self._node(root)
+            root, *others = spans = list(self._root.walk())
+            notes = Notes(spans)
+            top = self._node(root, notes)
+            # Notes are left out, or a method that gains a note would write its old requests again.
             outcome = [top.get(name) for name in ("name", "result", "error")]
             digest = codec.digest([sorted(self._done), outcome])
             interrupted = self._root.status == "cancelled" and self._ends
@@ -172,7 +175,7 @@ class Attempt:
                         request=self._request,
                         attempt=self._id,
                         digest=digest,
-                        nodes=[top, *map(self._node, others)],
+                        nodes=[top, *(self._node(each, notes) for each in others)],
                     )
                 )
         finally:
@@ -231,11 +234,13 @@ class Attempt:
         if self._earlier:
             self._prompt_ids.add(record)
 
-    def _node(self, trace: Trace) -> Reference:
+    def _node(self, trace: Trace, notes: Notes) -> Reference:
         origin = self._root.started
         if trace.path not in self._written_by:
             node = snapshot(trace, origin, self._prompt)
             self._repeats.cut_task(node)
+            if trace.notes:
+                node["notes"] = notes.of(trace)
             return cast(Reference, node)
         return cast(Reference, {**outline(trace, origin), "attempt": self._written_by[trace.path]})
 

@@ -221,10 +221,7 @@ class Call(Frame):
 
     def _recall(self, tag: Tag, entry: "Entry") -> None:
         if entry.record is not None:
-            counts = entry.record.get("usage", {})
-            self.trace.usage = Usage(
-                **{name: counts[name] for name in counts.keys() & Usage.model_fields}
-            )
+            self.trace.usage = Usage(**entry.record.get("usage", {}))
             self.trace.worker_tag, self.trace.replayed = tag, True
 
     def _record(self, attempt: "Attempt") -> None:

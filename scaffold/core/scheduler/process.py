@@ -15,6 +15,7 @@ from scaffold.core.contracts.controller import (
     Steps,
     wrong_yield,
 )
+from scaffold.core.contracts.notes import current_notes
 from scaffold.core.contracts.request import Path
 from scaffold.core.contracts.tasks import Task
 from scaffold.core.scheduler.call import Call
@@ -36,6 +37,7 @@ class Process(Frame):
         super().__init__(run, parent, branch)
         self.generator = generator
         self.trace = trace
+        self.context.run(current_notes.set, trace.notes)
         self.step = 0
         self.child: Frame | None = None
 

@@ -17,7 +17,8 @@ from scaffold.core.scheduler.call import Call
 from scaffold.core.scheduler.frame import Frame
 from scaffold.core.scheduler.handle import ScaffoldingResult
 from scaffold.core.scheduler.process import Process
-from scaffold.core.trace.tree import Status, Trace, end_trace
+from scaffold.core.trace.span import Status
+from scaffold.core.trace.tree import Trace, end_trace
 
 if TYPE_CHECKING:
     from scaffold.core.journal.attempt import Attempt

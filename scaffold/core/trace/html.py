@@ -14,7 +14,7 @@ from typing import Any
 from scaffold.core.base.plain import plain
 from scaffold.core.trace.repeats import Repeats
 from scaffold.core.trace.snapshot import Node, snapshot
-from scaffold.core.trace.tree import Trace
+from scaffold.core.trace.span import Span
 
 # Control characters, a terminal's escapes among them, would be invisible.
 _VISIBLE = {code: 0x2400 + code for code in range(32) if chr(code) not in "\t\n\r"}
@@ -36,8 +36,8 @@ def stylesheet() -> str:
     return files("scaffold.core.trace").joinpath("trace.css").read_text("utf-8")
 
 
-def notebook_html(trace: Trace, prompt: Any) -> str:
-    nodes = [snapshot(node, trace.started, prompt) for node in trace.walk()]
+def notebook_html(spans: Sequence[Span], prompt: Any) -> str:
+    nodes = [snapshot(span, spans[0].started, prompt) for span in spans]
     page = f"<style>{stylesheet()}</style>{trace_html(plain(prompt, lenient=True), nodes)}"
     return page.encode(errors="backslashreplace").decode()
 

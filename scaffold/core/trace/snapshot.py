@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Mapping, Sequence
 from itertools import islice
-from typing import Any, NotRequired
+from typing import Any, NotRequired, cast
 
 from pydantic import BaseModel
 from typing_extensions import TypedDict  # Pydantic reads no other before Python 3.12.
@@ -12,7 +12,7 @@ from scaffold.core.base.errors import describe
 from scaffold.core.base.plain import plain
 from scaffold.core.contracts.results import Generation, ScaffoldingOutput, Score
 from scaffold.core.contracts.tasks import CallTask, Task, tag_name
-from scaffold.core.trace.tree import Status, Trace
+from scaffold.core.trace.span import Span, Status
 
 # These can hold a gold answer or a key, so they are never written out.
 _PRIVATE = frozenset({"data", "extra_body"})
@@ -32,6 +32,25 @@ class Repeat(TypedDict):
     count: int
 
 
+class Counts(TypedDict, total=False):
+    """The fields of a `Usage` that are not at their defaults."""
+
+    prompt_tokens: int
+    cached_tokens: int
+    completion_tokens: int
+    calls: int
+    reasoning_tokens: int
+    cost: float
+
+
+class StoredNote(TypedDict):
+    """One call of `note`, as notes.py writes it."""
+
+    title: str
+    facts: dict[str, Any]
+    samples: NotRequired[list[dict[str, Any]]]
+
+
 class Node(TypedDict):
     """One generator or task. Times are seconds since its request was admitted."""
 
@@ -42,14 +61,15 @@ class Node(TypedDict):
     ended: float | None
     task: NotRequired[dict[str, Any]]
     worker: NotRequired[str]
-    usage: NotRequired[dict[str, int]]
+    usage: NotRequired[Counts]
     result: NotRequired[Any]
     error: NotRequired[str]
     replayed: NotRequired[bool]
     repeats: NotRequired[dict[str, Repeat]]
+    notes: NotRequired[list[StoredNote]]
 
 
-def outline(trace: Trace, origin: float) -> Node:
+def outline(trace: Span, origin: float) -> Node:
     """Where a node stands, and when it ran."""
     node = Node(
         path=list(trace.path),
@@ -63,7 +83,7 @@ def outline(trace: Trace, origin: float) -> Node:
     return node
 
 
-def snapshot(trace: Trace, origin: float, prompt: Any = None) -> Node:
+def snapshot(trace: Span, origin: float, prompt: Any = None) -> Node:
     """The outline with the node's content. A task's prompt is left out if it is `prompt`."""
     node = outline(trace, origin)
     if trace.task is not None:
@@ -71,7 +91,7 @@ def snapshot(trace: Trace, origin: float, prompt: Any = None) -> Node:
     if trace.worker_tag is not None:
         node["worker"] = tag_name(trace.worker_tag)
     if trace.usage.calls:
-        node["usage"] = trace.usage.model_dump(exclude_defaults=True)
+        node["usage"] = cast(Counts, trace.usage.model_dump(exclude_defaults=True))
     if trace.error is not None:
         node["error"] = describe(trace.error)
     elif trace.result is not None:
@@ -104,9 +124,9 @@ def _name(function: object) -> str:
 def _summary(value: Any) -> Any:
     """Our own results without their bulk."""
     if isinstance(value, Generation | Score):
-        return _stated(value, _PER_TOKEN | {"raw_text", "usage"})
+        return _stated(value, _PER_TOKEN | {"raw_text", "usage", "provider_fields"})
     if isinstance(value, ScaffoldingOutput):
-        summary = _stated(value, {"generation", "candidates"})
+        summary = _stated(value, {"generation", "candidates", "messages"})
         if value.candidates:
             summary["candidates"] = [
                 {"text": _shorten(each.text), "answer": each.answer, "score": each.score}

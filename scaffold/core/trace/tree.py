@@ -3,19 +3,18 @@
 import reprlib
 from collections.abc import Iterator
 from time import monotonic
-from typing import Any, Literal
+from typing import Any
 
 from scaffold.core.contracts.request import Path
-from scaffold.core.contracts.results import NO_USAGE, Usage
-from scaffold.core.contracts.tasks import Tag, Task, tag_name
-
-Status = Literal["running", "done", "failed", "cancelled"]
+from scaffold.core.contracts.tasks import Task, tag_name
+from scaffold.core.trace.html import notebook_html
+from scaffold.core.trace.span import Span, Status
 
 _brief = reprlib.Repr()
 _brief.maxstring = _brief.maxother = 70
 
 
-class Trace:
+class Trace(Span):
     """One generator or one task of a request. A generator's `children` are in starting order.
 
     Attributes:
@@ -27,25 +26,13 @@ class Trace:
         usage: What this task used, even if it failed or was cancelled. Zero for a generator.
         replayed: The result and the usage come from the journal, and no worker was asked.
         started, ended: Seconds on `time.monotonic`'s clock.
+        notes: A (title, facts) pair for each time that the generator called `note`.
     """
 
-    __slots__ = (  # noqa: RUF023
-        "path", "name", "task", "worker_tag", "status", "result", "error", "usage",
-        "replayed", "started", "ended", "children",
-    )  # fmt: skip
+    __slots__ = ("children",)
 
     def __init__(self, path: Path, name: str, task: Task[Any] | None = None) -> None:
-        self.path = path
-        self.name = name
-        self.task = task
-        self.worker_tag: Tag | None = None
-        self.status: Status = "running"
-        self.result: Any = None
-        self.error: BaseException | None = None
-        self.usage: Usage = NO_USAGE
-        self.replayed = False
-        self.started = monotonic()
-        self.ended: float | None = None
+        Span.__init__(self, path, name, task)
         self.children: list[Trace] = []
 
     def walk(self) -> Iterator["Trace"]:
@@ -79,9 +66,7 @@ class Trace:
         )
 
     def _repr_html_(self, prompt: Any = None) -> str:
-        from scaffold.core.trace.html import notebook_html  # It imports this module.
-
-        return notebook_html(self, prompt)
+        return notebook_html(list(self.walk()), prompt)
 
 
 def end_trace(trace: Trace, status: Status, result: Any, error: BaseException | None) -> None:

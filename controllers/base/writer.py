@@ -16,7 +16,7 @@ from scaffold import ConfigError, Generation, Steps, ToolCall, Usage
 from scaffold.controllers.base.method import Inner, output_of, sampling_of
 from scaffold.core.contracts.results import NO_USAGE, FinishReason
 from scaffold.core.contracts.tasks import current_defaults
-from scaffold.core.contracts.text import THOUGHT_MARKS, split_thoughts
+from scaffold.core.contracts.thoughts import THINK, marks_in, split_thoughts
 from scaffold.core.contracts.tokens import TokenArray
 
 LONGEST_CHARACTER = 4  # In bytes, and so in tokens.
@@ -88,8 +88,8 @@ class Draft:
         reasoning, text = split_thoughts(self.raw_text)
         if reasoning is None and self.has_thought:
             # The chat template opened the thought, so only its closing mark can be in the text.
-            opened = (opening for opening, closing in THOUGHT_MARKS if closing in self.raw_text)
-            reasoning, text = split_thoughts(self.raw_text, next(opened, THOUGHT_MARKS[0][0]))
+            marks = marks_in(self.raw_text) or THINK
+            reasoning, text = split_thoughts(self.raw_text, marks.opening)
         return Generation(
             text=text,
             reasoning=reasoning,

@@ -6,10 +6,10 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from scaffold.core.contracts.results import Generation, ScaffoldingOutput, ToolCall, Usage
+from scaffold.core.contracts.thoughts import ThoughtSplitter
 from scaffold.core.contracts.tokens import Token
 from scaffold.core.contracts.tools import assistant_turn
 from scaffold.server.bodies import Body, ChatBody
-from scaffold.server.thoughts import ThoughtSplitter
 from scaffold.workers.tool_calls.tool_formats import parse_calls
 
 Json = dict[str, Any]

@@ -20,7 +20,8 @@ from scaffold.core.contracts.controller import (
 from scaffold.core.contracts.progress import Progress
 from scaffold.core.contracts.results import FinishReason, Generation, Reward, as_reward
 from scaffold.core.contracts.tasks import CallTask, GenerationTask, RewardTask, Task, tag_name
-from scaffold.core.contracts.text import StopScanner, open_thought
+from scaffold.core.contracts.text import StopScanner
+from scaffold.core.contracts.thoughts import open_thought
 from scaffold.core.contracts.tokens import Token
 
 Script = Iterable[Any] | Callable[[Any], Any]

@@ -6,7 +6,7 @@ import pytest
 
 from scaffold import BudgetExceeded, Generation, ScaffoldingLlm, Token, Usage
 from scaffold.controllers.registry import METHODS, build_method, width_of
-from scaffold.core.contracts.text import split_thoughts
+from scaffold.core.contracts.thoughts import split_thoughts
 from scaffold.testing import run_scripted
 from scaffold.workers import FunctionWorker
 

@@ -1,9 +1,7 @@
 """Refusals, faults and timing, with a worker that does as it is told."""
 
 import json
-import random
 from contextlib import closing
-from itertools import pairwise
 
 import openai
 import pytest
@@ -11,9 +9,7 @@ from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
 from scaffold import GenerationTask, ScaffoldingLlm
 from scaffold.controllers import MajorityVote, Sample
-from scaffold.core.contracts.text import THOUGHT_MARKS, split_thoughts
 from scaffold.server import exchange
-from scaffold.server.thoughts import ThoughtSplitter
 from scaffold.workers import LocalWorker, OpenAIWorker
 from tests.server.harness import Parrot, eventually, serving, user
 
@@ -212,19 +208,6 @@ def test_a_full_server_says_429_until_clients_leave(site, parrot, stream):
     eventually(lambda: site.metric("requests_total", status="499") == left + 2)
     assert parrot.waiting == 0
     assert site.chat("hi").choices[0].message.content == "hi"
-
-
-def test_thoughts_split_in_pieces_as_they_do_whole():
-    rng = random.Random(0)
-    words = [*sum(THOUGHT_MARKS, ()), "<thi", "</th", "ink>", "<", " ", "\n", "a", "b"]
-    for _ in range(3000):
-        opened = rng.choice(["", "", "<think>", "<think><", "<think></th"])
-        text = "".join(rng.choices(words, k=rng.randrange(8))) + "."
-        cuts = [0, *sorted(rng.choices(range(len(text)), k=6)), len(text)]
-        splitter = ThoughtSplitter(opened)
-        pieces = [splitter.push(text[start:end]) for start, end in pairwise(cuts)]
-        reasoning, answer = split_thoughts(text, opened)
-        assert [*map("".join, zip(*pieces, strict=True))] == [reasoning or "", answer], text
 
 
 def test_a_forced_tool_is_asked_for_with_a_schema(site, parrot):

@@ -6,7 +6,7 @@ import pytest
 from pydantic import BaseModel
 
 from scaffold import ConfigError, Generation, GenerationTask, ToolCall
-from scaffold.core.contracts.text import split_thoughts
+from scaffold.core.contracts.thoughts import split_thoughts
 from scaffold.core.contracts.tools import assistant_turn, tool_schema
 from scaffold.workers.tool_calls.local_tools import involves_tools, prepare
 from tests.models import CHAT_TEMPLATE, byte_tokenizer

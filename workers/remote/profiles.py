@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from scaffold.core.contracts.text import THOUGHT_MARKS
+from scaffold.core.contracts.thoughts import THOUGHT_MARKS
 
 
 def _named(names: str, **renamed: str) -> dict[str, str]:
@@ -17,7 +17,7 @@ _STANDARD = _BASIC | _named("presence_penalty frequency_penalty logprobs json_sc
 _EXTENDED = _STANDARD | _named("top_k min_p repetition_penalty ignore_eos chat_template_kwargs")
 _USAGE_AS_IT_GOES = {"stream_options": {"include_usage": True, "continuous_usage_stats": True}}
 # Outside a chat, llama-server leaves any other special token out of the text.
-_KEEP_MARKS = {"preserved_tokens": [mark for pair in THOUGHT_MARKS for mark in pair]}
+_KEEP_MARKS = {"preserved_tokens": [mark for each in THOUGHT_MARKS for mark in each.all]}
 _BEYOND_ANY_CONTEXT = 2**30  # The refusal will say how much room there is.
 # For a server that may not stop at the end of the context, where a loop would never end.
 _LONG_ANSWER = 32_768

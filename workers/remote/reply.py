@@ -8,14 +8,15 @@ from scaffold.core.base.errors import WorkerError
 from scaffold.core.contracts.progress import Progress
 from scaffold.core.contracts.results import FinishReason, Generation, ToolCall
 from scaffold.core.contracts.tasks import GenerationTask
-from scaffold.core.contracts.text import THOUGHT_MARKS, StopScanner, open_thought, split_thoughts
+from scaffold.core.contracts.text import StopScanner
+from scaffold.core.contracts.thoughts import THINK, open_thought, split_thoughts
 from scaffold.core.contracts.tokens import Token, TokenArray, TokenLog
 from scaffold.core.contracts.tools import json_schema_of, tools_by_name
 from scaffold.workers.remote.connection import Json
 from scaffold.workers.remote.errors import Refused, Transient
 from scaffold.workers.tool_calls.tool_formats import parse_calls
 
-_THINK, _END_THINK = THOUGHT_MARKS[0]
+_THINK, _END_THINK = THINK.opening, THINK.closing
 # With a tool parser, SGLang sends text first and its log-probabilities after.
 _MOST_BARE_CHUNKS = 8
 _NO_LOGPROBS = "The server ignored logprobs. Use another, or drop it."

@@ -4,14 +4,14 @@ import asyncio
 from typing import Any
 
 from scaffold.core.contracts.tasks import GenerationTask
-from scaffold.core.contracts.text import THOUGHT_MARKS, after_template
+from scaffold.core.contracts.thoughts import THOUGHT_MARKS, after_template
 from scaffold.workers.remote.connection import Connection, Json
 from scaffold.workers.remote.errors import NotFound, Refused
 from scaffold.workers.remote.ollama import Ollama
 from scaffold.workers.remote.profiles import Profile
 from scaffold.workers.remote.request import CHAT
 
-_OPENINGS = tuple(opening for opening, _ in THOUGHT_MARKS)
+_OPENINGS = tuple(marks.opening for marks in THOUGHT_MARKS)
 _END_TOKENS = 8  # Enough to hold a mark that opens a thought.
 
 

@@ -15,13 +15,14 @@ from typing import Any
 
 from scaffold.core.base.errors import ConfigError
 from scaffold.core.contracts.tasks import Message
-from scaffold.core.contracts.text import THOUGHT_MARKS
+from scaffold.core.contracts.thoughts import MISTRAL, THINK, THOUGHT_MARKS
 
 # Unicode reserves these code points for a program's own use. They follow a mark's first character.
 _FLAG = "\ufdd0\ufdef\ufdd7"
 
 # These open no turn, and templates and system prompts rely on them.
-_THOUGHTS = {mark for pair in THOUGHT_MARKS for mark in pair}
+_THOUGHTS = {*THINK.all, *MISTRAL.all}
+_ALL_THOUGHTS = {mark for marks in THOUGHT_MARKS for mark in marks.all}
 # gpt-oss writes these within its own answer, although its template uses them between turns too.
 _CHANNELS = {"<|channel|>", "<|message|>"}
 
@@ -59,7 +60,7 @@ class Marks:
         self._in_messages = _any_of(in_messages - _THOUGHTS)
         self._openers = {ord(mark.strip()[0]): "_" for mark in in_messages if mark.strip()}
         self._in_results = _any_of(in_results - _THOUGHTS)
-        self._in_answers = _any_of(turns | _THOUGHTS)
+        self._in_answers = _any_of(turns | _ALL_THOUGHTS)
 
     def flag_chat(self, chat: Iterable[Message]) -> list[Message]:
         """Content parts are joined first, or a mark could be split between two of them."""
@@ -95,7 +96,7 @@ class Marks:
 
     def flag_answer(self, text: str) -> str:
         """For the start of an answer, which keeps the marks of its thoughts and tool calls."""
-        kept = _THOUGHTS | _CHANNELS
+        kept = _ALL_THOUGHTS | _CHANNELS
         text = _without_flags(text)
         return self._in_answers.sub(lambda m: m[0] if m[0] in kept else _with_flag(m), text)
 

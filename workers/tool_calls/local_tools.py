@@ -59,9 +59,6 @@ class ToolPlan:
         parse = self.parse_cut if is_cut and self.parse_cut else self.parse
         text, calls = parse(generation.text)
         update: dict[str, Any] = {"text": text}
-        if not generation.text and " to=functions." in (generation.reasoning or ""):
-            # gpt-oss goes from its thought to a call without the mark that opens an answer.
-            update["reasoning"], calls = parse(generation.reasoning or "")
         if calls:
             update["tool_calls"] = [
                 call.model_copy(update={"id": _call_id(self.messages, generation.raw_text, index)})
@@ -141,7 +138,7 @@ def _for_templates(messages: list[Message]) -> Iterator[Message]:
 
 def _past_call(call: Any) -> Schema:
     try:
-        function = as_call(call["function"]).model_dump(exclude={"id"})
+        function = as_call(call["function"]).model_dump(include={"name", "arguments"})
     except (*MALFORMED, KeyError):
         raise ConfigError(
             "A past tool call needs a 'function' with a 'name' and 'arguments' that are "

@@ -171,7 +171,7 @@ _OPENINGS: list[tuple[str, Reader]] = [
     # gpt-oss, which puts the recipient before or after the channel.
     (
         r"(?:<\|end\|>)?(?:<\|start\|>assistant)?(?:<\|channel\|>\w+)?"
-        rf" to=functions\.{_NAME}[^{{]{{0,80}}?<\|message\|>\s*",
+        rf"(?: |\A)to=functions\.{_NAME}[^{{]{{0,80}}?<\|message\|>\s*",
         _named_object,
     ),
     # Llama 3 with no mark; Llama 4 and LFM2.

@@ -9,7 +9,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass
 
 from scaffold.core.contracts.results import FinishReason, Generation, Usage
-from scaffold.core.contracts.text import split_thoughts
+from scaffold.core.contracts.thoughts import split_thoughts
 from scaffold.core.contracts.tokens import NO_ID, Token, TokenArray
 
 

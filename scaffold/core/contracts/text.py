@@ -1,64 +1,9 @@
-"""Stop strings and thoughts, the same for every worker."""
+"""Stop strings, the same for every worker."""
 
-import re
 from collections import deque
 from collections.abc import Sequence
 
 from scaffold.core.contracts.tokens import Token
-
-# How model families open and close their thinking.
-THOUGHT_MARKS = (
-    ("<think>", "</think>"),
-    ("[THINK]", "[/THINK]"),
-    ("<|channel|>analysis<|message|>", "<|end|><|start|>assistant<|channel|>final<|message|>"),
-)
-
-# A mark counts at the start of a line or after a special token, not where a sentence quotes it.
-_OPENING = re.compile(
-    r"(?:^|(?<=[>\]]))(?:" + "|".join(re.escape(mark) for mark, _ in THOUGHT_MARKS) + ")",
-    re.MULTILINE,
-)
-
-
-def open_thought(text: str) -> str:
-    """The mark of the thought in which `text` ends, or "" if it ends in none.
-
-    If the text ends with a start of the closing mark, that follows: `<think></thi`.
-    """
-    matches = list(_OPENING.finditer(text))
-    if not matches:
-        return ""
-    mark, rest = matches[-1].group(), text[matches[-1].end() :]
-    closing = dict(THOUGHT_MARKS)[mark]
-    return "" if closing in rest else mark + begun(closing, rest)
-
-
-def after_template(rendered: str, prefix: str) -> tuple[str, str]:
-    """The mark of a thought that a chat template has opened, and the prefix without a second one.
-
-    A prefix has a second if it is the `raw_text` of a remote reply, which cannot see the template.
-    """
-    # Only the start of the answer's turn can open a thought. A user may quote the mark.
-    mark = next((mark for mark, _ in THOUGHT_MARKS if rendered.rstrip().endswith(mark)), "")
-    return mark, prefix.removeprefix(mark)
-
-
-def begun(mark: str, text: str) -> str:
-    """The longest start of the mark, short of all of it, with which the text ends."""
-    return next(filter(text.endswith, (mark[:size] for size in reversed(range(len(mark))))))
-
-
-def split_thoughts(raw_text: str, opened: str = "") -> tuple[str | None, str]:
-    """Split generated text into (reasoning, answer).
-
-    `opened` is the `open_thought` of the prompt and the prefix. None of it is new reasoning.
-    """
-    text = opened + raw_text if opened else raw_text.lstrip()
-    for opening, closing in THOUGHT_MARKS:
-        if text.startswith(opening):
-            thought, _, answer = text.removeprefix(opening).partition(closing)
-            return thought[len(opened.removeprefix(opening)) :].strip(), answer.lstrip()
-    return None, raw_text
 
 
 class TextScanner:

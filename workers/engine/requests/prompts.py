@@ -6,7 +6,7 @@ from typing import Any
 
 from scaffold.core.base.errors import ConfigError, describe
 from scaffold.core.contracts.tasks import GenerationTask, Message
-from scaffold.core.contracts.text import THOUGHT_MARKS, after_template, open_thought
+from scaffold.core.contracts.thoughts import after_template, marks_in, open_thought
 from scaffold.workers.shared.marks import Marks
 
 # How much of a prompt of ids is decoded to see whether it ends inside a thought.
@@ -111,7 +111,7 @@ class Prompts:
 
     def _flag_prefix(self, prefix: str, opened: str) -> str:
         """A prefix may end within the mark that closes its thought, which then stays a mark."""
-        closing = next((opened[len(mark) :] for mark, _ in THOUGHT_MARKS if mark in opened), "")
+        closing = opened.removeprefix(marks.opening) if (marks := marks_in(opened)) else opened
         return self._marks.flag_answer(prefix.removesuffix(closing)) + closing
 
     def _refuse_if_huge(self, text: str) -> None:

@@ -12,7 +12,7 @@ from llguidance.numpy import allocate_token_bitmask, fill_next_token_bitmask_par
 from numpy.typing import NDArray
 
 from scaffold.core.base.errors import ConfigError, describe
-from scaffold.core.contracts.text import THOUGHT_MARKS
+from scaffold.core.contracts.thoughts import THOUGHT_MARKS, marks_in
 
 # With free white space, a weak model can emit it until the context is full.
 _LAYOUT: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
@@ -37,10 +37,10 @@ class Grammars:
             matcher.compute_bitmask()  # Only this shows a schema that no JSON can begin to fit.
         if matcher.is_error():  # It does not raise: it would allow nothing but EOS.
             raise _unusable(matcher)
-        closing = next((end for mark, end in THOUGHT_MARKS if open_thought.startswith(mark)), "")
+        closing = marks.closing + marks.header if (marks := marks_in(open_thought)) else ""
         if not closing:
-            for _, mark in THOUGHT_MARKS:
-                prefix = prefix.rpartition(mark)[2]
+            for each in THOUGHT_MARKS:
+                prefix = prefix.rpartition(each.closing + each.header)[2]
             tokens = self._tokenizer.tokenize_str(prefix.lstrip())
             if matcher.try_consume_tokens(tokens) < len(tokens):
                 raise ConfigError("The prefix is not the start of an object that fits json_schema.")

@@ -23,7 +23,7 @@ from scaffold import (
 )
 from scaffold.workers import OpenAIWorker
 from scaffold.workers.remote.errors import Transient
-from scaffold.workers.remote.retries import Retries
+from scaffold.workers.remote.pacing.retries import Retries
 from tests.remote.fake_server import DROP, HANG, Status, answer, delta
 from tests.remote.real_servers import free_port
 from tests.remote.toy import generate, relay, run, stream, wait_until

@@ -25,7 +25,7 @@ import openai
 from scaffold.core.base.errors import ConfigError, WorkerError, describe
 from scaffold.workers.remote.access.keys import Keys, ambient_headers, is_loopback
 from scaffold.workers.remote.errors import NotFound, Refused, Transient
-from scaffold.workers.remote.retries import retry_after
+from scaffold.workers.remote.pacing.retries import retry_after
 
 Json = dict[str, Any]
 

@@ -29,18 +29,18 @@ from scaffold.core.contracts.tasks import (
     with_defaults,
 )
 from scaffold.core.contracts.worker import Lifecycle, Worker
-from scaffold.workers.remote import request
 from scaffold.workers.remote.checkpoint import checkpoint_in
 from scaffold.workers.remote.connection import Connection, Json, address_of
 from scaffold.workers.remote.errors import Expired, NotFound, Refused, Transient
-from scaffold.workers.remote.llama_cpp import LlamaSampling
 from scaffold.workers.remote.ollama import Ollama
+from scaffold.workers.remote.pacing.retries import Retries
 from scaffold.workers.remote.profiles import PROFILES, Profile, recognise, recognise_routes
-from scaffold.workers.remote.reply import Reply
-from scaffold.workers.remote.retries import Retries
-from scaffold.workers.remote.scoring import Scorer
-from scaffold.workers.remote.template import Template
-from scaffold.workers.remote.vocabulary import Vocabulary
+from scaffold.workers.remote.reply.reply import Reply
+from scaffold.workers.remote.request import body as request
+from scaffold.workers.remote.self_hosted.llama_cpp import LlamaSampling
+from scaffold.workers.remote.self_hosted.scoring import Scorer
+from scaffold.workers.remote.self_hosted.template import Template
+from scaffold.workers.remote.self_hosted.vocabulary import Vocabulary
 from scaffold.workers.shared.resume import Items, Resumable
 
 logger = logging.getLogger("scaffold")

@@ -9,7 +9,7 @@ from scaffold.workers.remote.connection import Connection, Json
 from scaffold.workers.remote.errors import NotFound, Refused
 from scaffold.workers.remote.ollama import Ollama
 from scaffold.workers.remote.profiles import Profile
-from scaffold.workers.remote.request import CHAT
+from scaffold.workers.remote.request.body import CHAT
 
 _OPENINGS = tuple(marks.opening for marks in THOUGHT_MARKS)
 _END_TOKENS = 8  # Enough to hold a mark that opens a thought.

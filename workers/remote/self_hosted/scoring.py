@@ -9,10 +9,10 @@ from scaffold.core.contracts.tasks import GenerationTask, Message, RewardTask, S
 from scaffold.workers.remote.connection import Connection, Json
 from scaffold.workers.remote.errors import Refused
 from scaffold.workers.remote.profiles import Profile
-from scaffold.workers.remote.reply import read_logprobs, share_out
-from scaffold.workers.remote.request import COMPLETIONS, refuse
-from scaffold.workers.remote.template import Template
-from scaffold.workers.remote.vocabulary import Vocabulary
+from scaffold.workers.remote.reply.reply import read_logprobs, share_out
+from scaffold.workers.remote.request.body import COMPLETIONS, refuse
+from scaffold.workers.remote.self_hosted.template import Template
+from scaffold.workers.remote.self_hosted.vocabulary import Vocabulary
 from scaffold.workers.shared.labels import is_placeholder, leaning
 
 

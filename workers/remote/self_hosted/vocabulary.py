@@ -7,11 +7,11 @@ from typing import Any, TypeVar
 from scaffold.core.base.errors import WorkerError
 from scaffold.core.contracts.tasks import GenerationTask, Message
 from scaffold.core.contracts.tools import tools_by_name
-from scaffold.workers.remote import marks
 from scaffold.workers.remote.connection import Connection
 from scaffold.workers.remote.errors import Transient
 from scaffold.workers.remote.profiles import Profile
-from scaffold.workers.remote.request import is_raw
+from scaffold.workers.remote.request.body import is_raw
+from scaffold.workers.remote.self_hosted import marks
 
 T = TypeVar("T")
 

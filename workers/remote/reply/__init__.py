@@ -1,0 +1,1 @@
+"""Turns a server's chunks into tokens and a result. Start at reply.py."""

@@ -17,6 +17,7 @@ from starlette.responses import JSONResponse
 from scaffold.core.base.errors import ConfigError
 from scaffold.server.bodies import Body, ChatBody, CompletionBody
 from scaffold.server.errors import ApiError, as_api_error, invalid
+from scaffold.server.responses.body import ResponseBody
 from scaffold.server.service import Limits, Service
 
 
@@ -34,7 +35,7 @@ def create_app(service: Service, *, api_key: str | None, local_only: bool) -> Fa
             # Or a web page could point its own name at 127.0.0.1, and use the server.
             raise ApiError(403, "Address this server as localhost, or start it with --api-key.")
 
-    async def admit(kind: type[Body], request: Request) -> Response:
+    async def admit(kind: type[Body | ResponseBody], request: Request) -> Response:
         fields = await _read_json(request, service.limits)
         try:
             return service.admit(kind.model_validate(fields))
@@ -62,6 +63,19 @@ def create_app(service: Service, *, api_key: str | None, local_only: bool) -> Fa
     @guarded.post("/v1/completions")
     async def complete(request: Request) -> Response:
         return await admit(CompletionBody, request)
+
+    @guarded.post("/v1/responses")
+    async def respond(request: Request) -> Response:
+        return await admit(ResponseBody, request)
+
+    @guarded.get("/v1/responses/{id}")
+    async def recall(id: str) -> Response:
+        return JSONResponse(service.store.response(id))
+
+    @guarded.delete("/v1/responses/{id}")
+    async def forget(id: str) -> dict[str, Any]:
+        service.store.delete(id)
+        return {"id": id, "object": "response.deleted", "deleted": True}
 
     @guarded.get("/v1/models")
     async def models() -> dict[str, Any]:

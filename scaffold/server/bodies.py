@@ -2,11 +2,12 @@
 
 from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import AliasChoices, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
 from scaffold.core.contracts.tasks import Message
 from scaffold.core.contracts.tools import Schema, to_json, tools_by_name
 from scaffold.server.errors import ApiError
+from scaffold.server.wire import Json
 from scaffold.workers.tool_calls.described_tools import reply_schema
 
 # GenerationTask checks the ranges of these.
@@ -21,21 +22,26 @@ _BOOKKEEPING = {
 # Not supported, but some clients always send them with the value that does nothing.
 _IDLE: dict[str, object] = {
     "echo": False, "best_of": 1, "logit_bias": {}, "suffix": "", "modalities": ["text"],
+    "background": False, "truncation": "disabled",
 }  # fmt: skip
+# llama.cpp's clients send -1 for a fresh seed, and for no limit.
+_IDLE |= {"seed": -1, "max_tokens": -1}
 
 # Any other name could reach `apply_chat_template` itself, and replace the template.
 TemplateSwitch = Literal["enable_thinking", "thinking", "reasoning_effort"]
 Alternatives = Annotated[int, Field(ge=0, le=20)]
+Effort = Annotated[str, Field(pattern=r"^\w{1,32}$")]  # A chat template may print it.
 Stop = Annotated[str, Field(max_length=256)]
 # A list is checked up to its first fault. An error for each item would hold up every client.
 TokenIds = Annotated[
     list[Annotated[int, Field(strict=True, ge=0)]], Field(min_length=1, fail_fast=True)
 ]
+_IMAGE_ADDRESSES = ("data:", "http://", "https://")
 _MOST_FIELDS = 256
-_MOST_ITEMS = 16_384
+MOST_ITEMS = 16_384
 
 
-def _few_fields(fields: object) -> object:
+def few_fields(fields: object) -> object:
     if isinstance(fields, dict) and len(fields) > _MOST_FIELDS:
         raise ValueError(f"an object may have at most {_MOST_FIELDS} fields")
     return fields
@@ -46,13 +52,25 @@ def _listed(value: object) -> object:
     return [value] if is_one else value
 
 
-def _text_of(content: object) -> object:
+def content_of(content: object) -> object:
+    """A message's content as text or, if it has an image, as parts."""
     if not isinstance(content, list):
         return "" if content is None else content
-    texts = [part.get("text") if isinstance(part, dict) else None for part in content]
-    if not all(isinstance(text, str) for text in texts):
-        raise ValueError("only text parts are supported")
-    return "\n".join(map(str, texts))
+    parts = [*map(_part, content)]
+    if any(part["type"] != "text" for part in parts):
+        return parts
+    return "\n".join(part["text"] for part in parts)
+
+
+def _part(part: object) -> Json:
+    match part:
+        case {"text": str(text)} | {"type": "refusal", "refusal": str(text)}:
+            return {"type": "text", "text": text}
+        # The model's server opens the address, so a `file:` one could show a client its files.
+        case {"image_url": {"url": str(url)} as image} if url.startswith(_IMAGE_ADDRESSES):
+            detail = {"detail": image["detail"]} if image.get("detail") in ("low", "high") else {}
+            return {"type": "image_url", "image_url": {"url": url, **detail}}
+    raise ValueError("a part must be text, or an image with a data:, http: or https: URL")
 
 
 class StreamOptions(BaseModel):
@@ -76,19 +94,15 @@ class ResponseFormat(BaseModel):
         return self.json_schema.definition
 
 
-class Body(BaseModel):
-    """What both endpoints take."""
+class CommonFields(BaseModel):
+    """What every route takes."""
 
     model_config = ConfigDict(extra="forbid")
-    is_chat: ClassVar[bool]
 
     model: str | None = None
-    n: int = Field(default=1, ge=1)
     seed: int | None = None
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
-    response_format: ResponseFormat | None = None
-    max_tokens: int | None = None
     stop: (
         Annotated[list[Stop], Field(max_length=32, fail_fast=True), BeforeValidator(_listed)] | None
     ) = None
@@ -106,12 +120,23 @@ class Body(BaseModel):
     def _drop_what_says_nothing(cls, fields: Any) -> Any:
         if not isinstance(fields, dict):
             raise ValueError("the body must be a JSON object")
-        _few_fields(fields)
+        few_fields(fields)
+        ignored = _BOOKKEEPING - cls.model_fields.keys()
         return {
             name: value
             for name, value in fields.items()
-            if value is not None and value != _IDLE.get(name) and name not in _BOOKKEEPING
+            if value is not None and value != _IDLE.get(name) and name not in ignored
         }
+
+
+class Body(CommonFields):
+    """A request as the service runs it: a chat, or prompts to complete."""
+
+    is_chat: ClassVar[bool]
+
+    n: int = Field(default=1, ge=1)
+    response_format: ResponseFormat | None = None
+    max_tokens: int | None = None
 
     def prompts(self, system: str | None) -> list[Any]:
         """The prompts, given the operator's system message for chats that have none."""
@@ -135,11 +160,12 @@ class CompletionBody(Body):
 
     prompt: Annotated[
         list[str | TokenIds],
-        Field(min_length=1, max_length=_MOST_ITEMS),
+        Field(min_length=1, max_length=MOST_ITEMS),
         Field(fail_fast=True),
         BeforeValidator(_listed),
     ]
     logprobs: Alternatives | None = None
+    echo: bool = False
 
     def prompts(self, system: str | None) -> list[Any]:
         return list(self.prompt)
@@ -149,13 +175,21 @@ class CompletionBody(Body):
 
 
 class Turn(BaseModel):
-    """Other keys are dropped, since clients send our replies back with all that they hold."""
+    """Other keys are dropped, since clients send our replies back with all that they hold.
+
+    The fields after `tool_call_id` are those that a model's host may want back.
+    """
 
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: Annotated[str, BeforeValidator(_text_of)] = ""
+    content: Annotated[str | list[Json], BeforeValidator(content_of)] = ""
     name: str | None = None
     tool_calls: Annotated[list[dict[str, Any]], Field(fail_fast=True)] | None = None
     tool_call_id: str | None = None
+    reasoning_content: str | None = Field(
+        default=None, validation_alias=AliasChoices("reasoning_content", "reasoning")
+    )
+    reasoning_details: Any = None
+    extra_content: Any = None
 
     def message(self) -> Message:
         role = "system" if self.role == "developer" else self.role
@@ -173,15 +207,16 @@ class NamedChoice(BaseModel):
 class ChatBody(Body):
     is_chat = True
 
-    messages: list[Turn] = Field(min_length=1, max_length=_MOST_ITEMS, fail_fast=True)
+    messages: list[Turn] = Field(min_length=1, max_length=MOST_ITEMS, fail_fast=True)
     max_completion_tokens: int | None = None
+    reasoning_effort: Effort | None = None
     logprobs: bool = False
     top_logprobs: Alternatives = 0
     tools: list[Schema] = Field(default_factory=list, max_length=128, fail_fast=True)
     tool_choice: Literal["auto", "none", "required"] | NamedChoice = "auto"
     parallel_tool_calls: bool = True
     chat_template_kwargs: (
-        Annotated[dict[TemplateSwitch, bool | str], BeforeValidator(_few_fields)] | None
+        Annotated[dict[TemplateSwitch, bool | str], BeforeValidator(few_fields)] | None
     ) = None
     continue_final_message: bool = False
     add_generation_prompt: bool | None = None
@@ -215,16 +250,19 @@ class ChatBody(Body):
         if system is not None and chat[0]["role"] != "system":
             chat.insert(0, {"role": "system", "content": system})
         if forced := self.forced_tools():
-            chat[0]["content"] += (
+            order = (
                 '\n\nCall one of these tools. Reply with {"name": <tool>, "arguments": {...}}.\n'
                 + "\n".join(to_json(tool["function"]) for tool in forced.values())
             )
+            has_parts = isinstance(chat[0]["content"], list)
+            chat[0]["content"] += [{"type": "text", "text": order}] if has_parts else order
         # The same prompt to a worker, and what a method written for text prompts expects.
-        is_text = chat == [{"role": "user", "content": chat[0]["content"]}]
-        return [chat[0]["content"] if is_text else chat]
+        first = chat[0]["content"]
+        is_text = isinstance(first, str) and chat == [{"role": "user", "content": first}]
+        return [first if is_text else chat]
 
     def _own_fields(self) -> dict[str, Any]:
-        fields: dict[str, Any] = {"chat_template_kwargs": self.chat_template_kwargs}
+        fields = self.model_dump(include={"chat_template_kwargs", "reasoning_effort"})
         if self.max_completion_tokens is not None:
             fields["max_tokens"] = self.max_completion_tokens
         if self.logprobs:

@@ -3,7 +3,7 @@
 from typing import Any
 
 from pydantic import ValidationError
-from starlette.responses import JSONResponse
+from starlette.responses import Response
 
 from scaffold.core.base.errors import (
     BudgetExceeded,
@@ -12,6 +12,7 @@ from scaffold.core.base.errors import (
     ScaffoldError,
     describe,
 )
+from scaffold.server.wire import dump
 
 _TYPES = {401: "authentication_error", 429: "rate_limit_error"}
 _HEADERS = {
@@ -32,8 +33,8 @@ class ApiError(Exception):
         error = {"message": message[:_LONGEST_MESSAGE], "type": kind, "param": param, "code": code}
         self.body: dict[str, Any] = {"error": error}
 
-    def response(self) -> JSONResponse:
-        return JSONResponse(self.body, self.status, _HEADERS.get(self.status))
+    def response(self) -> Response:
+        return Response(dump(self.body), self.status, _HEADERS.get(self.status), "application/json")
 
 
 def as_api_error(error: BaseException) -> ApiError:

@@ -5,7 +5,6 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Any
 
-from pydantic_core import to_json
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
@@ -14,7 +13,9 @@ from scaffold.core.contracts.progress import Progress, current_progress
 from scaffold.core.contracts.tokens import Token
 from scaffold.core.scheduler.handle import ScaffoldingResult
 from scaffold.server.errors import as_api_error
-from scaffold.server.replies import Json, Reply, Step
+from scaffold.server.pieces import Step
+from scaffold.server.replies import Reply
+from scaffold.server.wire import dump
 
 # Well within the idle time-outs of common proxies and clients.
 KEEP_ALIVE_SECONDS = 5.0
@@ -88,7 +89,7 @@ class Exchange(Response):
             elif self._stream:
                 await self._send_stream(send)
             else:
-                whole = _dump(self._reply.whole(self.handle.output, self.handle.usage))
+                whole = dump(self._reply.whole(self.handle.output, self.handle.usage))
                 headers = Response(whole, media_type="application/json").raw_headers
                 await send({"type": "http.response.start", "status": 200, "headers": headers})
                 await _send_last(send, whole)
@@ -113,31 +114,24 @@ class Exchange(Response):
 
     async def _send_stream(self, send: Send) -> None:
         await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
+        data = self._reply.start() + self._take_steps()
         while not self._ended:
-            data = self._take_steps() or b": keep-alive\n\n"
-            await send({"type": "http.response.body", "body": data, "more_body": True})
+            body = data or b": keep-alive\n\n"
+            await send({"type": "http.response.body", "body": body, "more_body": True})
             await self._wait()
-        data = self._take_steps()
+            data = self._take_steps()
         if self.handle.error is None:
-            data += _events(self._reply.rest(self.handle.output, self.handle.usage))
+            data += self._reply.rest(self.handle.output, self.handle.usage)
         else:
-            data += _events([as_api_error(self.handle.error).body])
-        await _send_last(send, data + b"data: [DONE]\n\n")
+            data += self._reply.failure(as_api_error(self.handle.error))
+        await _send_last(send, data)
 
     def _take_steps(self) -> bytes:
         steps, self._steps = self._steps, []
-        return _events([chunk for step in steps for chunk in self._reply.step(step)])
+        return b"".join(map(self._reply.step, steps))
 
 
 async def _send_last(send: Send, data: bytes) -> None:
     """A send waits only for the data before it. The second one waits for a client that lags."""
     await send({"type": "http.response.body", "body": data, "more_body": True})
     await send({"type": "http.response.body"})
-
-
-def _events(chunks: list[Json]) -> bytes:
-    return b"".join([b"data: %s\n\n" % _dump(chunk) for chunk in chunks])
-
-
-def _dump(value: Json) -> bytes:
-    return to_json(value, inf_nan_mode="null", fallback=str)

@@ -6,6 +6,7 @@ import logging
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from scaffold.controllers import Sample
@@ -14,11 +15,15 @@ from scaffold.core.contracts.controller import AnyController, Controller
 from scaffold.core.contracts.request import Request
 from scaffold.core.contracts.tasks import GenerationTask
 from scaffold.core.llm import ScaffoldingLlm
-from scaffold.server.bodies import Body, ChatBody
+from scaffold.server.bodies import Body, ChatBody, CompletionBody
+from scaffold.server.echo import echoing
 from scaffold.server.errors import ApiError, as_api_error
 from scaffold.server.exchange import Exchange
 from scaffold.server.metrics import Metrics
-from scaffold.server.replies import Reply
+from scaffold.server.replies import CompletionReply, Reply
+from scaffold.server.responses.body import ResponseBody
+from scaffold.server.responses.reply import ResponseReply
+from scaffold.server.responses.store import Store
 
 logger = logging.getLogger("scaffold.server")
 
@@ -30,6 +35,7 @@ class Limits:
     """`requests` counts those that run, those that wait, and those whose reply is not yet read.
 
     A client that sends or reads nothing for `stall_seconds`, when it is its turn, is dropped.
+    `stored_bytes` is the memory for the responses that a later request may name.
     """
 
     body_bytes: int
@@ -37,6 +43,7 @@ class Limits:
     tokens: int
     requests: int
     stall_seconds: float = 30
+    stored_bytes: int = 64 * 2**20
 
 
 class Service:
@@ -61,6 +68,7 @@ class Service:
         self.methods = methods
         self.limits = limits
         self.metrics = Metrics(engine_stats)
+        self.store = Store(limits.stored_bytes)
         self._engine_stats = engine_stats
         self._llm = llm
         self._system = system
@@ -78,15 +86,35 @@ class Service:
             raise ApiError(404, message, param="model", code="model_not_found")
         return self.methods[name]
 
-    def admit(self, body: Body) -> Exchange:
+    def admit(self, body: Body | ResponseBody) -> Exchange:
         """Start the request, or raise."""
         name = body.model or next(iter(self.methods))
+        if isinstance(body, Body):
+            return self._start(name, body, CompletionReply(body, name), "max_tokens")
+        items = self.store.conversation(body, self.limits.body_bytes)
+        chat = body.as_chat(items)
+        keep = partial(self.store.keep, items) if body.store else None
+        reply = ResponseReply(chat, name, body.settings(), keep)
+        return self._start(name, chat, reply, "max_output_tokens")
+
+    def cancel_all(self) -> None:
+        for exchange in self._active:
+            exchange.handle.cancel()
+
+    def _start(self, name: str, body: Body, reply: Reply, limit_field: str) -> Exchange:
+        """`limit_field` is the route's name for `max_tokens`."""
         method = self.find(name)
         prompts, fields = body.prompts(self._system), body.task_fields()
-        self._check(len(prompts) * body.n, fields)
-        _check_takes(name, method, fields)
+        echoes = isinstance(body, CompletionBody) and body.echo
+        only_echoes = echoes and body.max_tokens == 0
+        GenerationTask(prompt="", **(fields | {"max_tokens": None} if only_echoes else fields))
+        self._check(len(prompts) * body.n, fields.get("max_tokens", 0), limit_field)
+        if not only_echoes:
+            _check_takes(name, method, fields)
+        if echoes:
+            method = partial(echoing, method)
 
-        exchange = Exchange(Reply(body, name), stream=body.stream)
+        exchange = Exchange(reply, stream=body.stream)
         is_live = _is_live(body, method)
         choices = [
             (prompt, fields | {"stop_when": exchange.watcher(index)} if is_live else fields)
@@ -97,20 +125,18 @@ class Service:
         self._active[exchange] = asyncio.create_task(self._account(name, exchange))
         return exchange
 
-    def cancel_all(self) -> None:
-        for exchange in self._active:
-            exchange.handle.cancel()
-
-    def _check(self, choices: int, fields: dict[str, Any]) -> None:
+    def _check(self, choices: int, tokens: int, limit_field: str) -> None:
         limits = self.limits
-        GenerationTask(prompt="", **fields)
         if choices > limits.n:
-            message = f"n asks for {choices} choices in all, and the limit is {limits.n}."
+            message = (
+                f"The prompts and n make {choices} choices in all, and the limit is {limits.n}. "
+                "Send fewer at a time, or raise the server's --max-choices."
+            )
             raise ApiError(400, message, param="n")
-        if fields.get("max_tokens", 0) > limits.tokens:
+        if tokens > limits.tokens:
             # In OpenAI's words, by which OpenAIWorker knows to ask for less.
-            message = f"max_tokens is too large. This server allows at most {limits.tokens}."
-            raise ApiError(400, message, param="max_tokens")
+            message = f"{limit_field} is too large. This server allows at most {limits.tokens}."
+            raise ApiError(400, message, param=limit_field)
         if len(self._active) >= limits.requests:
             message = f"The server already has {limits.requests} requests. Try again shortly."
             raise ApiError(429, message, code="rate_limit_exceeded")

@@ -62,6 +62,9 @@ class Site:
     def chat(self, text, model="sample", **fields):
         return self.client.chat.completions.create(model=model, messages=user(text), **fields)
 
+    def respond(self, input, model="sample", **fields):
+        return self.client.responses.create(model=model, input=input, **fields)
+
     def open(self, body=None, path="/v1/chat/completions", headers=()):
         """Send a request with no client library in the way, and return its connection."""
         connection = http.client.HTTPConnection("127.0.0.1", self.port, timeout=60)

@@ -104,7 +104,7 @@ def test_fields_reach_the_task(site, parrot):
         ({"worker_tag": "call"}, "worker_tag"),
         ({"chat_template_kwargs": {"chat_template": "x"}}, "chat_template"),
         ({"messages": []}, "messages"),
-        ({"messages": user([{"type": "image_url"}])}, "only text"),
+        ({"messages": user([{"type": "image_url"}])}, "a part must be text"),
         ({"top_logprobs": 2}, "needs logprobs"),
         ({"continue_final_message": True}, "assistant message"),
         ({"tools": [{"type": "web_search"}]}, "'name'"),

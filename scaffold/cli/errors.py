@@ -10,7 +10,7 @@ import typer
 import scaffold.controllers
 import scaffold.workers
 from scaffold.cli.terminal import note, printable
-from scaffold.core.base.errors import ScaffoldError, describe
+from scaffold.core.base.errors import ScaffoldError, UnknownTag, describe
 
 _EXTRAS = {
     "fastapi": "serve",
@@ -36,7 +36,7 @@ def _explain(error: BaseException) -> str:
         return f"This needs {error.name}. In scaffold's folder, run: pip install '.[{extra}]'"
     if isinstance(error, OSError) and error.strerror:
         return f"{error.filename}: {error.strerror}." if error.filename else f"{error.strerror}."
-    if isinstance(error, ScaffoldError) and str(error).startswith("No worker has the tag"):
+    if isinstance(error, UnknownTag):
         return f"{describe(error)} Add one with --worker TAG=MODEL, or with --reward-model."
     if isinstance(error, ScaffoldError | TimeoutError | SyntaxError):
         return describe(error)

@@ -123,12 +123,13 @@ def process(
     request_of: Callable[[Row], Request],
     columns_of: ColumnsOf = lambda row, result, kept: kept or result_columns(result),
     shows_bar: bool = True,
+    with_gaps: bool = False,
 ) -> Totals:
     """Run every row, and write and count it, or else the stored one if that is better."""
     totals, troubles = Totals(), _Troubles()
     with (
         _progress_bar(label, len(prompts), shows_bar and sys.stderr.isatty()) as show,
-        closing(run_rows(llm, prompts, request_of)) as finished,
+        closing(run_rows(llm, prompts, request_of, with_gaps=with_gaps)) as finished,
     ):
         for row, result in finished:
             before = next(stored, None)

@@ -14,6 +14,7 @@ from scaffold import ScaffoldingResult, Usage, Worker
 from scaffold.cli.files import process, run_settings
 from scaffold.cli.methods import Method
 from scaffold.cli.models import open_llm
+from scaffold.cli.money import meter_of
 from scaffold.cli.terminal import note
 from scaffold.controllers import AdaptiveVote
 from scaffold.core.contracts.results import usage_less
@@ -50,6 +51,7 @@ class Contest:
         self._prompts, self._workers, self._folder = prompts, workers, folder
         self._key, self._grader, self._board = key, grader, board
         self._names = free_names((*RESULT_COLUMNS, *GRADE_COLUMNS), prompts.columns)
+        self._meter = meter_of(methods[0].options)
         self._runs = [(method, self._output(method)) for method in methods]
 
     def run(self, *, keep_samples: bool) -> Generator[tuple[Line, Usage], None, None]:
@@ -58,7 +60,7 @@ class Contest:
             pool = None
             if self._runs[0][0].options.seed is not None:
                 path = None if self._folder is None else self._folder / "samples.pool"
-                pool = stack.enter_context(closing(Pool(self._workers, path)))
+                pool = stack.enter_context(closing(Pool(self._workers, path, self._meter)))
             elif len(self._runs) > 2:
                 note("With --seed, the methods would share their samples and pay for each once.")
             alone = Usage()
@@ -116,9 +118,10 @@ class Contest:
             return values
 
         journal = out.journal if out else None
+        meter = self._meter if pool is None else meter_of(options, limited=False)
         with (
             self._entrant(method, None if is_numbered else out, pool) as entrant,
-            open_llm(options, entrant, workers, method.worker_defaults, journal) as llm,
+            open_llm(options, entrant, workers, method.worker_defaults, journal, meter) as llm,
             out.open() if out else no_output(lambda row: None) as (write, stored),
             _samples_file(out.path if out and keep_samples else None) as keep,
         ):

@@ -5,7 +5,7 @@ from typing import Any
 
 import scaffold.workers
 from scaffold import ConfigError
-from scaffold.cli.options import Options
+from scaffold.cli.options import SAMPLING_FLAGS, Options
 
 _ONLY_AS_FLAGS = {"model": "--model", "base_url": "--base-url"}
 _ALSO_FLAGS = {
@@ -19,6 +19,7 @@ _OF_ONE_MODEL = {"tokenizer", "revision"}
 # These change no answer, or only in ways that the worker's fingerprint shows. Some hold secrets.
 _UNRECORDED = {
     *("api_key", "max_concurrency", "max_retries", "same_as", "timeout"),
+    *("api", "requests_per_minute", "tokens_per_minute"),
     *("device", "dtype", "model_kwargs", "revision", "trust_remote_code"),
     *("batching", "kv_cache_tokens", "max_batch_size", "memory_fraction"),
     *("process", "quantization", "tensor_parallel"),
@@ -43,8 +44,9 @@ def check_model_options(options: Options, *, remote: bool) -> None:
                 f"There is no option {name!r} for {kind} model. Try {', '.join(sorted(known))}."
             )
     flags = {name: flag for name, flag in _ALSO_FLAGS.items() if name in settings}
-    sampling = ("system", "max_tokens", "temperature", "top_p")
-    flags |= {f"defaults' {name}": name for name in sampling if name in options.model_defaults}
+    flags |= {
+        f"defaults' {name}": name for name in SAMPLING_FLAGS if name in options.model_defaults
+    }
     for name, flag in flags.items():
         if options.given(flag):
             raise ConfigError(

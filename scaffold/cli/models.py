@@ -12,11 +12,13 @@ from urllib.parse import urlsplit
 import scaffold.workers
 from scaffold import ConfigError, ScaffoldingLlm, ToolListTask, Worker
 from scaffold.cli.model_options import arguments_for, check_model_options, speak_of_a_local_model
+from scaffold.cli.money import meter_of
 from scaffold.cli.options import Options, parse_settings
 from scaffold.cli.terminal import note
 from scaffold.cli.user_code import is_file, own_worker
 from scaffold.controllers.registry import METHODS
 from scaffold.core.contracts.controller import AnyController, run
+from scaffold.core.scheduler.cost import Meter
 
 _GIB = 2**30
 
@@ -41,6 +43,7 @@ def open_workers(options: Options) -> Iterator[dict[str, Worker]]:
 
     Those that are quick to fail come before the models that are slow to load.
     """
+    meter_of(options)
     specs = {"generation": options.model, **options.more_workers}
     models = {tag: spec for tag, spec in specs.items() if spec is None or not is_file(spec)}
     reward = options.reward_model
@@ -90,10 +93,12 @@ def open_llm(
     workers: Mapping[str, Worker],
     defaults: Mapping[str, Any],
     journal: Path | None = None,
+    meter: Meter | None = None,
 ) -> Iterator[ScaffoldingLlm]:
     """While it is open, the workers of --model and --worker have these `defaults` too.
 
-    Those that are there for the default model's sake go to it alone.
+    Those that are there for the default model's sake go to it alone. A command that opens
+    several passes one `meter` to all, so that they share --max-cost.
     """
     asked = {key: value for key, value in defaults.items() if key not in options.implied_sampling}
     by_tag = {"generation": defaults, **dict.fromkeys(options.more_workers, asked)}
@@ -104,7 +109,10 @@ def open_llm(
                 _set_defaults(workers[tag], {**before, **added})
                 stack.callback(_set_defaults, workers[tag], before)
         llm = ScaffoldingLlm(controller, workers, journal=journal, **options.scheduling)
-        yield stack.enter_context(llm)
+        stack.enter_context(llm)
+        if meter := meter or meter_of(options):
+            llm._use_meter(meter)
+        yield llm
 
 
 def model_name(options: Options) -> str:

@@ -26,6 +26,8 @@ method_flag = functools.partial(flag, "Method")
 sampling_flag = functools.partial(flag, "Sampling")
 limit_flag = functools.partial(flag, "Limits")
 
+SAMPLING_FLAGS = ("system", "max_tokens", "temperature", "top_p", "reasoning_effort")
+
 # The default models are small, and at temperature 1 the smallest write nonsense.
 _DEFAULT_MODELS_SAMPLING = {"temperature": 0.7, "top_p": 0.9}
 
@@ -100,6 +102,9 @@ class Options:
     max_tokens: Annotated[int | None, sampling_flag("The most tokens a sample.", min=1)] = None
     temperature: Annotated[float | None, sampling_flag("0 is greedy.", min=0)] = None
     top_p: Annotated[float | None, sampling_flag("Nucleus sampling.", min=0, max=1)] = None
+    reasoning_effort: Annotated[
+        str | None, sampling_flag("How long a model thinks: low, medium, high.", metavar="LEVEL")
+    ] = None
     seed: Annotated[
         int | None, sampling_flag("Draw the same samples on every run.", metavar="N")
     ] = None
@@ -107,11 +112,22 @@ class Options:
         int | None, limit_flag("The most tokens a prompt, over all its samples.", min=1)
     ] = None
     timeout: Annotated[float | None, limit_flag("The most seconds a prompt.", metavar="N")] = None
+    prices: Annotated[
+        list[str] | None,
+        limit_flag(
+            "The cost of a million tokens: input=2.5,output=10,cached=0.25. "
+            "For a --worker, write TAG.input=...",
+            metavar="NAME=PRICE,...",
+        ),
+    ] = None
+    max_cost: Annotated[
+        float | None, limit_flag("Stop once the command has spent this, at --prices.", min=0)
+    ] = None
 
     @property
     def sampling(self) -> dict[str, Any]:
         """The fields of `GenerationTask` that the flags set, or that the default model needs."""
-        return self.implied_sampling | self.given("system", "max_tokens", "temperature", "top_p")
+        return self.implied_sampling | self.given(*SAMPLING_FLAGS)
 
     @property
     def implied_sampling(self) -> dict[str, Any]:

@@ -3,8 +3,10 @@
 from rich import box
 from rich.table import Table
 
+from scaffold.cli.money import cost_note
 from scaffold.cli.terminal import console, one_line
 from scaffold.core.contracts.results import total_usage
+from scaffold.core.scheduler.cost import format_cost
 from scaffold.runs.evaluation.report import Figures, Line, Report
 
 _GRADES = ("n", "accuracy", "95% interval", "vs greedy", "95% interval", "pass@n")
@@ -28,6 +30,7 @@ def print_report(report: Report) -> None:
         text = f"\nSpent: {spent.calls:,} calls and {spent.completion_tokens:,} generated tokens."
         if alone != spent:
             text += f" Run apart, the rows cost {alone.calls:,} and {alone.completion_tokens:,}."
+        text += cost_note(spent)
         show(text, soft_wrap=True)
 
 
@@ -48,7 +51,8 @@ def _grades(rows: list[tuple[Line, Figures]]) -> Table:
 
 
 def _costs(lines: list[Line]) -> Table:
-    table = _table(*_COSTS)
+    is_priced = any(line.usage.cost is not None for line in lines)
+    table = _table(*_COSTS, *["cost"] * is_priced)
     for line in lines:
         table.add_row(
             one_line(line.method),
@@ -57,6 +61,7 @@ def _costs(lines: list[Line]) -> Table:
             f"{line.seconds:,.1f}",
             f"{line.failed_samples:,}",
             f"{line.cut_samples:,}",
+            *[format_cost(line.usage.cost or 0)] * is_priced,
         )
     return table
 

@@ -21,6 +21,7 @@ from scaffold.core.contracts.tasks import Message, Tag, check_sampling
 from scaffold.core.contracts.threads import is_async
 from scaffold.core.contracts.worker import Worker, stop_worker
 from scaffold.core.identity.pins import Pin, identified
+from scaffold.core.scheduler.cost import Meter, Prices
 from scaffold.core.scheduler.handle import NESTING_HINT, OnDone, ScaffoldingResult
 from scaffold.core.scheduler.scheduler import Scheduler
 
@@ -48,6 +49,8 @@ class ScaffoldingLlm:
         token_budget: The most tokens that a request may generate, over all its tasks.
         journal: A file that records each finished task, and from which a rerun replays it. It is
             locked until `shutdown`.
+        prices: What the generation worker's tokens cost, or each worker's by its tag.
+        max_cost: The most that all requests may spend together. Replayed tasks are free.
 
     `seed`, `timeout` and `token_budget` are defaults, which a call or a `Request` can override.
     """
@@ -62,12 +65,16 @@ class ScaffoldingLlm:
         timeout: float | None = None,
         token_budget: int | None = None,
         journal: str | os.PathLike[str] | None = None,
+        prices: Prices | Mapping[Any, Prices] | None = None,
+        max_cost: float | None = None,
     ) -> None:
         check_controller("The controller", prototype_controller)
         check_count("max_parallel_requests", max_parallel_requests)
         self._settings = Settings(seed, timeout, token_budget)
         self._workers = _check_workers(workers)
         self._scheduler = Scheduler(prototype_controller, self._workers, max_parallel_requests)
+        if prices is not None or max_cost is not None:
+            self._use_meter(Meter(prices, max_cost))
         self._window = _READ_AHEAD * max_parallel_requests
         self._seen = Occurrences()
         self._lock = threading.Lock()  # Orders submissions against shutdown.
@@ -200,6 +207,12 @@ class ScaffoldingLlm:
 
     async def __aexit__(self, *exc_info: object) -> None:
         await asyncio.wrap_future(self._close(False))
+
+    def _use_meter(self, meter: Meter) -> None:
+        """Count the spending here. The methods of one command share a meter, and so its limit."""
+        if unknown := meter.prices.keys() - self._scheduler.routes.keys():
+            raise ConfigError(f"There are prices for {min(unknown)!r}, but no worker has that tag.")
+        self._scheduler.meter = meter
 
     def _close(self, shutdown_workers: bool) -> Future[None]:
         async def close() -> None:

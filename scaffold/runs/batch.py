@@ -4,10 +4,10 @@ import inspect
 from collections.abc import Callable, Generator, Iterable, Mapping
 from contextlib import closing
 from dataclasses import dataclass
-from itertools import tee
+from itertools import takewhile, tee
 from typing import Any
 
-from scaffold.core.base.errors import BudgetExceeded, JournalError, describe
+from scaffold.core.base.errors import BudgetExceeded, CostLimitReached, JournalError, describe
 from scaffold.core.contracts.controller import AnyController, Controller
 from scaffold.core.contracts.request import Request
 from scaffold.core.contracts.results import NO_USAGE, Usage
@@ -32,15 +32,30 @@ class Totals:
 
 
 def run_rows(
-    llm: ScaffoldingLlm, rows: Iterable[Row], request_of: Callable[[Row], Request]
+    llm: ScaffoldingLlm,
+    rows: Iterable[Row],
+    request_of: Callable[[Row], Request],
+    *,
+    with_gaps: bool = False,
 ) -> Generator[tuple[Row, ScaffoldingResult], None, None]:
-    """In input order, with only a bounded number of rows in memory."""
-    ahead, behind = tee(rows)
+    """In input order, with only a bounded number of rows in memory.
+
+    The first row that the cost limit stops ends the pass. With `with_gaps`, the rows that finished
+    after it come first, for an output that has no journal to keep them.
+    """
+    stop: CostLimitReached | None = None
+    ahead, behind = tee(takewhile(lambda row: stop is None, rows))
     with closing(llm.generate_iter(map(request_of, ahead), progress=False)) as results:
         for result in results:
             if isinstance(result.error, JournalError):  # Further work could not be kept.
                 raise result.error
-            yield next(behind), result
+            row = next(behind)
+            if isinstance(result.error, CostLimitReached):
+                stop = result.error
+            elif stop is None or with_gaps:
+                yield row, result
+    if stop is not None:
+        raise stop
 
 
 def output_row(row: Row, values: Mapping[str, Any], names: Mapping[str, str]) -> dict[str, Any]:

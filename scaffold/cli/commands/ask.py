@@ -13,6 +13,7 @@ from rich.text import Text
 from scaffold import ConfigError, ScaffoldingOutput, ScaffoldingResult
 from scaffold.cli.methods import one_method
 from scaffold.cli.models import open_llm, open_workers
+from scaffold.cli.money import cost_note, stopping_at_the_limit
 from scaffold.cli.options import Journal, Json, OneMethod, Options, Width, shared_options
 from scaffold.cli.terminal import console, note, one_line, printable, reserve_stdout
 from scaffold.core.base.errors import describe
@@ -38,7 +39,7 @@ def ask(
     streams = method == "sample" and sys.stdout.isatty() and not as_json
     shows_work = method != "sample" and sys.stderr.isatty()
 
-    with reserve_stdout() as stdout:
+    with stopping_at_the_limit(resumes=journal is not None), reserve_stdout() as stdout:
         chosen = one_method(options, method, n)
         prompt = _read_prompt(prompt)
         with (
@@ -65,6 +66,8 @@ def ask(
         print(printable(result.text))
     if sys.stderr.isatty():
         note(_summary(result, seconds))
+    if result.usage.cost is not None:
+        note(cost_note(result.usage).strip())
     if isinstance(result.output, ScaffoldingOutput) and result.output.cut_short:
         note(f"{result.output.cut_short} sample(s) ran into a token limit.", "yellow")
 

@@ -20,6 +20,7 @@ from scaffold.cli.files import (
 from scaffold.cli.measuring import Contest, file_name
 from scaffold.cli.methods import Method, greedy_beside, several_methods, split_commas
 from scaffold.cli.models import open_workers
+from scaffold.cli.money import stop_at_the_limit
 from scaffold.cli.options import (
     Json,
     ManyOptions,
@@ -32,6 +33,7 @@ from scaffold.cli.options import (
 from scaffold.cli.tables import print_report
 from scaffold.cli.terminal import console, note, printable, reserve_stdout
 from scaffold.cli.user_code import own_grader
+from scaffold.core.base.errors import CostLimitReached
 from scaffold.core.base.plain import plain
 from scaffold.runs.evaluation.answer_key import AnswerKey, NoAnswers, check_nothing_leaks
 from scaffold.runs.evaluation.grading import Grader
@@ -120,22 +122,33 @@ def evaluate(
             results=[],
         )
         measuring = stack.enter_context(closing(contest.run(keep_samples=questions.keep_samples)))
-        for line, spent in measuring:
-            report.results.append(line)
-            report.spent = spent
-            if output is not None:  # After each method, since the next may never end.
-                store_report(output / "eval.json", report.model_dump())
+        stop = None
+        try:
+            for line, spent in measuring:
+                report.results.append(line)
+                report.spent = spent
+                if output is not None:  # After each method, since the next may never end.
+                    store_report(output / "eval.json", report.model_dump())
+        except CostLimitReached as error:
+            stop = error
 
+    if report.results:
+        _present(report, draw, as_json)
+    if stop is not None:
+        stop_at_the_limit(stop, resumes=output is not None)
+    if failed := sum(line.failed for line in report.results):
+        retry = " Run the same command again to retry them." if output else ""
+        note(f"{failed:,} requests failed, and count as wrong.{retry}", "red")
+        raise typer.Exit(1)
+
+
+def _present(report: Report, draw: Callable[[Report], None] | None, as_json: bool) -> None:
     if as_json:
         print_row(report.model_dump())
     else:
         print_report(report)
     if draw is not None:
         draw(report)
-    if failed := sum(line.failed for line in report.results):
-        retry = " Run the same command again to retry them." if output else ""
-        note(f"{failed:,} requests failed, and count as wrong.{retry}", "red")
-        raise typer.Exit(1)
 
 
 def _prepare_questions(prompts: Prompts, flags: Questions, reading: Reading) -> AnswerKey | None:

@@ -19,6 +19,7 @@ from scaffold.cli.files import (
 )
 from scaffold.cli.methods import one_method
 from scaffold.cli.models import open_llm, open_workers
+from scaffold.cli.money import cost_note, stopping_at_the_limit
 from scaffold.cli.options import Journal, ManyOptions, OneMethod, Width, shared_options
 from scaffold.cli.terminal import note, reserve_stdout
 from scaffold.runs.batch import requests_for
@@ -50,6 +51,7 @@ def run(
         check_paths(file, output)
 
     with ExitStack() as stack:
+        stack.enter_context(stopping_at_the_limit(resumes=bool(output or journal)))
         stdout = stack.enter_context(reserve_stdout())
         chosen = one_method(options, method, n)
         prompts = stack.enter_context(reading.open(file))
@@ -80,6 +82,7 @@ def run(
             method,
             request_of=requests_for(chosen.controller),
             shows_bar=out is not None or not stdout.isatty(),  # Rows would run through it.
+            with_gaps=journal is None,
         )
     seconds = out.manifest.seconds if out else time.monotonic() - started
 
@@ -89,7 +92,7 @@ def run(
         print_row({"output": str(output), **counts, "seconds": seconds})
     note(
         f"{totals.rows:,} row(s), {totals.failed:,} failed, {tokens:,} tokens in {seconds:,.1f} s "
-        f"({tokens / max(seconds, 1e-3):,.0f} tokens/s)."
+        f"({tokens / max(seconds, 1e-3):,.0f} tokens/s).{cost_note(totals.usage)}"
     )
     if totals.failed:
         retry = " Run the same command again to retry them." if journal else ""

@@ -19,6 +19,14 @@ class BudgetExceeded(ScaffoldError):
     """The request's token budget is spent."""
 
 
+class CostLimitReached(ScaffoldError):
+    """The calls have spent `max_cost`. It ends a request, and no controller can catch it."""
+
+
+class UnknownTag(ConfigError):
+    """A task asks for a worker that the `ScaffoldingLlm` was not given."""
+
+
 class RequestCancelled(ScaffoldError):
     """The request was cancelled, or its `ScaffoldingLlm` was shut down."""
 

@@ -19,6 +19,7 @@ class Progress:
     prompt_tokens: int = 0
     cached_tokens: int = 0
     completion_tokens: int = 0
+    reasoning_tokens: int = 0
     time_to_first_token: float | None = None
     open_thought: str = ""
 
@@ -29,6 +30,7 @@ class Progress:
             cached_tokens=self.cached_tokens,
             completion_tokens=self.completion_tokens,
             calls=1,
+            reasoning_tokens=self.reasoning_tokens,
         )
 
     def generation(

@@ -47,8 +47,8 @@ class Usage(Frozen):
     cached_tokens: int = 0
     completion_tokens: int = 0
     calls: int = 0
-    reasoning_tokens: int = 0
-    cost: float | None = None
+    reasoning_tokens: int = Field(default=0, exclude_if=lambda count: not count)
+    cost: float | None = Field(default=None, exclude_if=lambda cost: cost is None)
 
     def __add__(self, other: "Usage") -> "Usage":
         return total_usage((self, other))

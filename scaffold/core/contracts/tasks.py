@@ -62,7 +62,11 @@ class Task(Frozen, Generic[R]):
 
 
 class GenerationTask(Task[Generation]):
-    """Generate one sample. A field left at None is unset, and the worker's default applies."""
+    """Generate one sample. A field left at None is unset, and the worker's default applies.
+
+    `optional` names the fields that a worker may leave out, with a warning, if its model does not
+    take them. It is no part of the task's identity in a journal.
+    """
 
     prompt: Prompt
     system: str | None = None
@@ -86,6 +90,14 @@ class GenerationTask(Task[Generation]):
     reasoning_effort: str | None = Field(default=None, min_length=1)
     chat_template_kwargs: dict[str, Any] | None = None
     extra_body: dict[str, Any] | None = None
+    optional: tuple[str, ...] | None = None
+
+    @field_validator("optional")
+    @classmethod
+    def _check_names(cls, names: tuple[str, ...] | None) -> tuple[str, ...] | None:
+        if unknown := set(names or ()) - cls.model_fields.keys():
+            raise ValueError(f"a task has no field {min(unknown)!r}")
+        return names
 
     @field_validator("stop", mode="before")
     @classmethod
@@ -117,13 +129,15 @@ class GenerationTask(Task[Generation]):
 class ScoreTask(Task[Score]):
     """How likely the model finds `continuation` as the start of its answer to `prompt`.
 
-    `prompt`, `system` and `raw` are read as in a `GenerationTask`.
+    `prompt`, `system` and `raw` are read as in a `GenerationTask`. `logprobs` asks for so many of
+    the likeliest tokens at each place, as each token's `top_logprobs`.
     """
 
     prompt: Prompt
     continuation: str | list[int] = Field(min_length=1)
     system: str | None = None
     raw: bool | None = None
+    logprobs: int | None = Field(default=None, ge=0)
 
 
 class RewardTask(Task[Reward]):
@@ -180,6 +194,19 @@ def check_sampling(owner: str, fields: Mapping[str, Any]) -> dict[str, Any]:
     except ValidationError as error:
         raise ConfigError(f"{owner}: {describe(error)}") from None
     return {name: getattr(task, name) for name, value in fields.items() if value is not None}
+
+
+def with_derived_seed(task: GenerationTask, seed: int) -> GenerationTask:
+    """The task with a seed that we made for it, which a server that takes none can do without."""
+    return task.model_copy(update={"seed": seed, "optional": (*(task.optional or ()), "seed")})
+
+
+def deciding_fields(task: Task[Any]) -> dict[str, Any]:
+    """The fields that say which result a task asks for. Unset ones are left out."""
+    fields = {name: value for name, value in task if value is not None}
+    if isinstance(task, GenerationTask):
+        fields.pop("optional", None)
+    return fields
 
 
 def with_defaults(task: GenerationTask, defaults: Mapping[str, Any]) -> GenerationTask:

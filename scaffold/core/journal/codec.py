@@ -11,7 +11,7 @@ from pydantic import PydanticUserError, TypeAdapter
 from scaffold.core.base.plain import NotJson, plain
 from scaffold.core.contracts.request import Path
 from scaffold.core.contracts.results import Generation, Reward, Score
-from scaffold.core.contracts.tasks import GenerationTask, Task, tag_name
+from scaffold.core.contracts.tasks import GenerationTask, Task, deciding_fields, tag_name
 from scaffold.core.contracts.tokens import Token, TokenArray
 from scaffold.core.contracts.tools import json_schema_of, tool_schema
 from scaffold.core.identity.watchers import own_copy
@@ -31,7 +31,7 @@ def task_key(path: Path, task: Task[Any], fingerprint: str, hashes: Hashes | Non
     Unset fields are left out, so that a field added in a later release changes no key. Without
     `hashes` the key is that of version 1, which differs only for a task with a long field.
     """
-    fields = {name: value for name, value in task if value is not None}
+    fields = deciding_fields(task)
     fields["worker_tag"] = tag_name(task.worker_tag)
     if isinstance(task, GenerationTask):
         if task.tools is not None:

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
-from scaffold.core.base.errors import BudgetExceeded, ConfigError, WorkerError
+from scaffold.core.base.errors import BudgetExceeded, CostLimitReached, UnknownTag, WorkerError
 from scaffold.core.contracts.progress import Progress, current_progress
 from scaffold.core.contracts.request import Path, task_seed
 from scaffold.core.contracts.results import NO_USAGE, Generation, Reward, Score, Usage
@@ -19,10 +19,12 @@ from scaffold.core.contracts.tasks import (
     Task,
     tag_name,
     with_defaults,
+    with_derived_seed,
 )
 from scaffold.core.contracts.tokens import TokenLog
 from scaffold.core.contracts.worker import Lifecycle, Worker, start_worker
 from scaffold.core.identity.starting import learns_at_start
+from scaffold.core.scheduler.cost import never_free
 from scaffold.core.scheduler.frame import Frame, Parent
 from scaffold.core.scheduler.streaming import stream
 from scaffold.core.trace.tree import Trace, end_trace
@@ -33,7 +35,7 @@ if TYPE_CHECKING:
     from scaffold.core.scheduler.run import Run
 
 _ONE_CALL = Usage(calls=1)
-_BYTES_A_TOKEN = 4
+_COUNTS = Usage.model_fields.keys() - {"cost"}
 _RESULT_TYPES = ((GenerationTask, Generation), (RewardTask, Reward), (ScoreTask, Score))
 
 
@@ -106,8 +108,11 @@ class Call(Frame):
             except BaseException as failure:
                 error = failure
         if self.trace.worker_tag is not None and self.trace.usage is NO_USAGE:
-            self.trace.usage = self._usage_of(None, progress)
+            self._charge(self._usage_of(None, progress), None)
         self._settle_budget()
+        if self.live and isinstance(error, CostLimitReached):
+            # Not thrown into the controller, which might answer from fewer samples.
+            self.run.abort(error)
         if self.live:
             end_trace(self.trace, "done" if error is None else "failed", result, error)
             self.finish(result, error)
@@ -167,6 +172,17 @@ class Call(Frame):
                     return self._replay(task, tag, self.entry)
         if self.run.attempt is not None and self.entry is not None:
             await self.run.attempt.note_server(self.entry)
+        meter = self.run.scheduler.meter
+        if meter is None:
+            return await self._ask(task, tag, worker, progress)
+
+        def used() -> Usage:
+            return progress.usage if self.trace.usage is NO_USAGE else self.trace.usage
+
+        async with meter.paying(task, used, self.run.rank):
+            return await self._ask(task, tag, worker, progress)
+
+    async def _ask(self, task: Task[Any], tag: Tag, worker: Worker, progress: Progress) -> Any:
         self._announce(task, tag)
         streams = self.run.streams
         if isinstance(task, GenerationTask) and (streams or task.stop_when is not None):
@@ -176,10 +192,22 @@ class Call(Frame):
                 self.entry.tokens = tokens.array()
         else:
             result = await worker.run_task(task)
-        self.trace.usage = self._usage_of(result, progress)
-        if self.run.budget is not None and isinstance(result, Generation):
-            self.trace.usage = _never_free(self.trace.usage, result)
-        return self._check(result, worker)
+        self._charge(self._usage_of(result, progress), result)
+        return self._with_cost(self._check(result, worker))
+
+    def _charge(self, usage: Usage, result: Any) -> None:
+        meter = self.run.scheduler.meter
+        if meter is not None or self.run.budget is not None:
+            usage = never_free(usage, result)
+        self.trace.usage = usage if meter is None else meter.priced(self.task, usage)
+
+    def _with_cost(self, result: Any) -> Any:
+        """A replayed result gets today's cost too, in place of the one that was recorded."""
+        cost = self.trace.usage.cost
+        if isinstance(result, Generation | Reward | Score) and result.usage.cost != cost:
+            usage = result.usage.model_copy(update={"cost": cost})
+            return result.model_copy(update={"usage": usage})
+        return result
 
     async def _resume(
         self, task: Task[Any], tag: Tag, entry: "Entry", turns: "Turns", progress: Progress
@@ -212,7 +240,7 @@ class Call(Frame):
         self._recall(tag, entry)
         if self.run.streams and isinstance(task, GenerationTask) and entry.result.raw_text:
             self._show(entry.result.raw_text)
-        return entry.result
+        return self._with_cost(entry.result)
 
     def _announce(self, task: Task[Any], tag: Tag) -> None:
         for collection in self.run.collections.values():
@@ -221,7 +249,9 @@ class Call(Frame):
 
     def _recall(self, tag: Tag, entry: "Entry") -> None:
         if entry.record is not None:
-            self.trace.usage = Usage(**entry.record.get("usage", {}))
+            recorded = entry.record.get("usage", {}).items()
+            counts = {name: count for name, count in recorded if name in _COUNTS}
+            self._charge(Usage.model_validate(counts), entry.result)
             self.trace.worker_tag, self.trace.replayed = tag, True
 
     def _record(self, attempt: "Attempt") -> None:
@@ -238,7 +268,7 @@ class Call(Frame):
         routes = self.run.scheduler.routes
         name = tag_name(self.task.worker_tag)
         if name not in routes:
-            raise ConfigError(
+            raise UnknownTag(
                 f"No worker has the tag {name!r}, which a {self.trace.name} asks for. "
                 f"The known tags are {', '.join(map(repr, routes))}."
             )
@@ -249,7 +279,7 @@ class Call(Frame):
             task = with_defaults(task, worker.defaults)
         seed = self.run.settings.seed
         if seed is not None and task.seed is None:
-            task = task.model_copy(update={"seed": task_seed(seed, self.run.key, self.trace.path)})
+            task = with_derived_seed(task, task_seed(seed, self.run.key, self.trace.path))
         if self.allowance is not None:
             task = task.model_copy(update={"max_tokens": self.allowance})
         return task
@@ -284,12 +314,3 @@ class Call(Frame):
     def _show(self, text: str) -> None:
         if self.live:
             self.run.handle._add_chunk(text, self.branch)
-
-
-def _never_free(usage: Usage, result: Generation) -> Usage:
-    """Text whose tokens nobody counted is charged by its length, or no budget would ever end."""
-    if usage.completion_tokens or not result.raw_text:
-        return usage
-    size = len(result.raw_text.encode(errors="replace"))
-    tokens = len(result.token_ids or result.logprobs or ()) or -(-size // _BYTES_A_TOKEN)
-    return usage.model_copy(update={"completion_tokens": tokens})

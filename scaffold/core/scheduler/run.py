@@ -32,7 +32,7 @@ GRACE_SECONDS = 2.0
 class Run:
     __slots__ = (  # noqa: RUF023
         "scheduler", "loop", "handle", "settings", "key", "streams", "budget", "collections",
-        "context", "calls", "attempt", "turns", "_steps", "_root", "_outcome", "_timer",
+        "rank", "context", "calls", "attempt", "turns", "_steps", "_root", "_outcome", "_timer",
     )  # fmt: skip
 
     def __init__(self, scheduler: "Scheduler", handle: ScaffoldingResult) -> None:
@@ -41,6 +41,7 @@ class Run:
         self.handle = handle
         self.settings = settings = handle._settings
         self.key = handle._key
+        self.rank = next(scheduler.admissions)
         self.context = handle._context.copy()
         self.context.run(current_defaults.set, partial(_defaults_of, scheduler))
         self.streams = handle._chunks is not None

@@ -1,6 +1,7 @@
 """The pending queue and the cap. Everything here runs on the loop."""
 
 import asyncio
+import itertools
 from collections import deque
 from collections.abc import Iterable, Mapping
 
@@ -10,6 +11,7 @@ from scaffold.core.contracts.controller import AnyController
 from scaffold.core.contracts.tasks import Tag, tag_name
 from scaffold.core.contracts.threads import CallWorker
 from scaffold.core.contracts.worker import Worker
+from scaffold.core.scheduler.cost import Meter
 from scaffold.core.scheduler.handle import ScaffoldingResult
 from scaffold.core.scheduler.run import Run
 
@@ -24,6 +26,8 @@ class Scheduler:
         self.routes = {tag_name(tag): (tag, worker) for tag, worker in workers.items()}
         self.routes.setdefault("call", ("call", CallWorker()))
         self.output_collections = False
+        self.meter: Meter | None = None
+        self.admissions = itertools.count()
         self._cap = cap
         self._pending: deque[ScaffoldingResult] = deque()
         self._running: dict[ScaffoldingResult, Run] = {}

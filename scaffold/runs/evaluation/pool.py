@@ -13,12 +13,13 @@ Everything here runs on the scheduler's loop.
 import asyncio
 import hashlib
 import json
-from collections.abc import AsyncGenerator, Iterable, Mapping
-from contextlib import aclosing, suppress
+from collections.abc import AsyncGenerator, Callable, Iterable, Mapping
+from contextlib import AbstractAsyncContextManager, aclosing, nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
 from scaffold.core.base import loop
+from scaffold.core.base.errors import CostLimitReached
 from scaffold.core.base.plain import NotJson, plain
 from scaffold.core.contracts.progress import Progress, current_progress
 from scaffold.core.contracts.results import NO_USAGE, Generation, Reward, Score, Usage
@@ -26,12 +27,14 @@ from scaffold.core.contracts.tasks import (
     GenerationTask,
     RewardTask,
     ScoreTask,
+    deciding_fields,
     tag_name,
     with_defaults,
 )
 from scaffold.core.contracts.tools import json_schema_of, tool_schema
 from scaffold.core.contracts.worker import Worker, start_worker
 from scaffold.core.journal.checkpoints import Checkpoints, changed
+from scaffold.core.scheduler.cost import Meter, never_free
 from scaffold.core.trace.tree import Trace
 from scaffold.runs.evaluation.sample_store import SampleStore
 
@@ -41,12 +44,17 @@ _RESULTS: dict[type, Any] = {GenerationTask: Generation, RewardTask: Reward, Sco
 class Pool:
     """The samples are kept in the file at `path`, or without one until `close`.
 
+    Only the pool knows which calls are really made, so it is the pool that runs the `meter`.
+
     Attributes:
         saved: The usage that rows report for samples that an earlier row has paid for.
     """
 
-    def __init__(self, workers: Mapping[str, Worker], path: Path | None) -> None:
+    def __init__(
+        self, workers: Mapping[str, Worker], path: Path | None, meter: Meter | None = None
+    ) -> None:
         self.saved = NO_USAGE
+        self._meter = meter
         self._workers = workers
         self._store = SampleStore(path)
         self._fingerprints: dict[str, str] = {}
@@ -87,7 +95,7 @@ class Pool:
     async def draw(self, task: Any, worker: Worker, finishing: bool) -> Any:
         key = self._key(task)
         if key is None:
-            return await worker.run_task(task)
+            return await self._ask(task, worker)
         await asyncio.sleep(0)  # Or a vote could end before its other samples had begun.
         if (result := await self._stored(key, task, worker)) is not None:
             return result
@@ -117,13 +125,30 @@ class Pool:
         current_progress.set(progress)
         await start_worker(worker)
         checkpoints = await self._checkpoints.of(worker, insist=False)
-        result = await worker.run_task(task)
+        result = await self._ask(task, worker)
         if type(result) is _RESULTS[type(task)]:
             usage = progress.usage if result.usage is NO_USAGE else result.usage
             counted = usage.model_copy(update={"calls": usage.calls or 1})
             result = result.model_copy(update={"usage": counted})
             self._keep(key, result, checkpoints)
         return result
+
+    async def _ask(self, task: Any, worker: Worker) -> Any:
+        result = None
+        async with self.paying(task, lambda: result):
+            result = await worker.run_task(task)
+        return result
+
+    def paying(self, task: Any, outcome: Callable[[], Any]) -> AbstractAsyncContextManager[None]:
+        """Meter a call. `outcome` gives its result at the end, or None if it has none."""
+        progress = current_progress.get() or Progress()
+
+        def used() -> Usage:
+            usage = getattr(outcome(), "usage", NO_USAGE)
+            is_counted = isinstance(usage, Usage) and usage is not NO_USAGE
+            return never_free(usage if is_counted else progress.usage, outcome())
+
+        return nullcontext() if self._meter is None else self._meter.paying(task, used)
 
     def _forget(self, key: str) -> None:
         job = self._jobs.pop(key)
@@ -147,16 +172,20 @@ class Pool:
             worker = self._workers[tag_name(node.task.worker_tag)]
             try:
                 node.result = await self.draw(node.task, worker, finishing=True)
+            except CostLimitReached:
+                raise
             except Exception as error:
                 node.status, node.error = "failed", error
             else:
                 node.usage = getattr(node.result, "usage", Usage(calls=1))
+                if self._meter is not None:
+                    node.usage = self._meter.priced(node.task, never_free(node.usage, node.result))
 
     def _key(self, task: Any) -> str | None:
         """A hash of all that decides the task's result, or None if it cannot be shared."""
         if type(task) not in _RESULTS:
             return None
-        fields = {name: value for name, value in task if value is not None}
+        fields = deciding_fields(task)
         if isinstance(task, GenerationTask):
             if task.seed is None or task.stop_when is not None:
                 return None
@@ -201,7 +230,11 @@ class _Pooled(Worker):
         return await self._pool.draw(task, self._worker, self._finishing)
 
     async def stream_task(self, task: Any) -> AsyncGenerator[Any, None]:
-        async with aclosing(self._worker.stream_task(task)) as items:
+        item = None
+        async with (
+            self._pool.paying(task, lambda: item),
+            aclosing(self._worker.stream_task(task)) as items,
+        ):
             async for item in items:
                 yield item
 

@@ -15,7 +15,7 @@ from typing import Any, cast
 
 from scaffold.core.contracts.controller import ParallelProcess, Steps
 from scaffold.core.contracts.request import Path, task_seed
-from scaffold.core.contracts.tasks import GenerationTask
+from scaffold.core.contracts.tasks import GenerationTask, with_derived_seed
 
 
 def with_shared_seeds(
@@ -30,7 +30,7 @@ def with_shared_seeds(
     def seeded(work: Any, path: Path) -> Any:
         if isinstance(work, GenerationTask) and work.seed is None:
             own = given[path[1]] if path[1] < len(given) else task_seed(seed, request, path)
-            return work.model_copy(update={"seed": own})
+            return with_derived_seed(work, own)
         if not inspect.isgenerator(work) or inspect.getgeneratorstate(work) != inspect.GEN_CREATED:
             return work
         relayed = _relay(work, lambda inner, place: seeded(inner, path + place))

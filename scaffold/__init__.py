@@ -3,6 +3,7 @@
 from scaffold.core.base.errors import (
     BudgetExceeded,
     ConfigError,
+    CostLimitReached,
     RequestCancelled,
     ScaffoldError,
     WorkerError,
@@ -31,6 +32,7 @@ from scaffold.core.contracts.tasks import (
 from scaffold.core.contracts.tokens import Token
 from scaffold.core.contracts.worker import Worker
 from scaffold.core.llm import ScaffoldingLlm
+from scaffold.core.scheduler.cost import Prices
 from scaffold.core.scheduler.handle import Chunk, ScaffoldingResult
 from scaffold.core.trace.tree import Trace
 
@@ -40,9 +42,11 @@ __all__ = [
     "Chunk",
     "ConfigError",
     "Controller",
+    "CostLimitReached",
     "Generation",
     "GenerationTask",
     "ParallelProcess",
+    "Prices",
     "Request",
     "RequestCancelled",
     "Reward",

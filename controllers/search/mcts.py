@@ -27,6 +27,13 @@ class Arm:
     def total(self, values: Values) -> float:
         return sum(values[id(node)] for node in self.visits)
 
+    def visit_counts(self) -> dict[Node, int]:
+        """Those of this node and of all below it."""
+        arms = [self]
+        for arm in arms:
+            arms += arm.children
+        return {arm.node: len(arm.visits) for arm in arms}
+
 
 @dataclass(frozen=True, kw_only=True)
 class MCTS(Search):
@@ -72,7 +79,7 @@ class MCTS(Search):
         while arm.children:
             arm = max(arm.children, key=lambda child: (len(child.visits), child.total(values)))
         last = [] if arm.node.done else (yield from tree.climb(arm.node, self.m))
-        return tree.conclude([*(node for node in seen if node.done), *last])
+        return tree.conclude([*(node for node in seen if node.done), *last], root.visit_counts())
 
     def _select(self, root: Arm, count: int, values: Values) -> list[list[Arm]]:
         paths: list[list[Arm]] = []

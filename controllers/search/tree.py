@@ -1,11 +1,11 @@
 """What the searches share: extend partial answers by a step, and score them."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, Literal, TypeVar
 
-from scaffold import ConfigError, Generation, ScaffoldingOutput, Steps, Token, run_parallel
+from scaffold import ConfigError, Generation, ScaffoldingOutput, Steps, Token, note, run_parallel
 from scaffold.controllers.answers.extract import is_cut
 from scaffold.controllers.base.method import (
     Count,
@@ -89,12 +89,20 @@ class Tree:
         self._search = search
         self._prompt = prompt
         self._kwargs = kwargs
+        self._steps: dict[Node, dict[str, Any]] = {}  # For the note, each after its parent.
         if "stop_when" in self.writer.sampling:
             raise ConfigError("A search ends its steps with stop_when. Use `stop` to end answers.")
 
     def extend(self, nodes: Iterable[Node], *, to_end: bool = False) -> Steps[list[Node]]:
         """One scored child for each of the nodes."""
-        return self.gather(self._step(node, to_end) for node in nodes)
+        return self.gather(self._step(node, to_end) for node in self.keep(nodes))
+
+    def keep(self, nodes: Iterable[Node]) -> list[Node]:
+        """Mark the nodes as ones that the search went on with."""
+        nodes = list(nodes)
+        for node in nodes:
+            self._learn(node, kept=True)
+        return nodes
 
     def climb(self, node: Node, width: int) -> Steps[list[Node]]:
         """Take the best of `width` steps until that one is done. Returns the last candidates.
@@ -121,12 +129,15 @@ class Tree:
         name, is_product = type(self._search).__name__, self._search.aggregate == "product"
         fix = "For bare logits, pass logits=True." if hasattr(self._search, "logits") else ""
         scales = scales_of((node.rated for node in nodes), name, fix)
-        return [
-            (math.prod(value(score, scale) for score in node.rated.scores), "probability")
-            if is_product and node.rated.scores
-            else (self._pick(node), scale)
-            for node, scale in zip(nodes, scales, strict=True)
-        ]
+        scaled: list[tuple[float, Known]] = []
+        for node, scale in zip(nodes, scales, strict=True):
+            if is_product and node.rated.scores:
+                product = math.prod(value(score, scale) for score in node.rated.scores)
+                self._learn(node, score=product)
+                scaled.append((product, "probability"))
+            else:
+                scaled.append((self._pick(node), scale))
+        return scaled
 
     def best(self, nodes: Iterable[Node], count: int) -> list[Node]:
         """The top nodes with distinct texts, and dead ends last. A tie goes to the earlier one."""
@@ -170,11 +181,21 @@ class Tree:
             rated = Rated(rated.scores, "logit")
         self.starved |= not rated.scores or draft.budget_exceeded
         node.rated = rated
+        self._steps[node] = {
+            "parent": parent,
+            "text": draft.raw_text[len(parent.draft.raw_text) :],
+            "score": self._pick(node) if rated.scores else None,
+            "kept": False,
+        }
+        if done:
+            self._learn(node, ended="cut" if node.is_dead_end else "whole")
         return node
 
-    def conclude(self, nodes: Iterable[Node]) -> ScaffoldingOutput:
+    def conclude(
+        self, nodes: Iterable[Node], visits: Mapping[Node, int] | None = None
+    ) -> ScaffoldingOutput:
         """The best whole answer among the nodes, or else the best part of one."""
-        nodes = [node for node in nodes if node is not ROOT]
+        nodes = self.keep(node for node in nodes if node is not ROOT)
         if not nodes:
             raise self.errors[0]
         outputs = []
@@ -184,8 +205,20 @@ class Tree:
             )
             outputs.append(output if node.done else output.model_copy(update={"cut_short": 1}))
         winner = best_of(outputs)
+        for node, count in (visits or {}).items():
+            self._learn(node, visits=count)
+        self._note(next(n for n, output in zip(nodes, outputs, strict=True) if output is winner))
         starved = {"budget_exceeded": True} if self.starved else {}
         return conclude(winner, [*outputs, *self.errors], **starved)
+
+    def _learn(self, node: Node, **facts: Any) -> None:
+        if node in self._steps:
+            self._steps[node] |= facts
+
+    def _note(self, winner: Node) -> None:
+        places = {node: place for place, node in enumerate(self._steps)}
+        steps = [step | {"parent": places.get(step["parent"])} for step in self._steps.values()]
+        note("Search", tree=steps, chosen=places.get(winner), aggregate=self._search.aggregate)
 
     def _pick(self, node: Node) -> float:
         scores = node.rated.scores or (-math.inf,)
@@ -194,7 +227,9 @@ class Tree:
     def _step(self, node: Node, to_end: bool) -> Steps[Node]:
         if to_end or node.depth + 1 >= self._search.max_steps:
             piece = yield from self.writer.piece(node.draft)
-            return (yield from self.child(node, piece, done=True))
+            child = yield from self.child(node, piece, done=True)
+            self._learn(child, sample=piece)
+            return child
         # Not `stop`, after which there is no telling the separator from the end of the answer.
         separator = self._search.separator
         watcher, room = StepEnd(separator), self.writer.room(node.draft)
@@ -202,13 +237,15 @@ class Tree:
         if cap is None and room != self.writer.limit:
             # The cap is a worker's default. In the task it would change the journal's key.
             watcher.room = room
-        piece = yield from self.writer.piece(node.draft, stop_when=watcher, max_tokens=cap)
+        piece = sample = yield from self.writer.piece(node.draft, stop_when=watcher, max_tokens=cap)
         if end := _step_end(piece.raw_text, separator):
             tokens = piece.logprobs and TokenArray.of(piece.logprobs).up_to(end)
             piece = piece.model_copy(update={"raw_text": piece.raw_text[:end], "logprobs": tokens})
         elif piece.finish_reason == "stop_when" and watcher.room is not None:
             piece = piece.model_copy(update={"finish_reason": "length"})
-        return (yield from self.child(node, piece, done=not end))
+        child = yield from self.child(node, piece, done=not end)
+        self._learn(child, sample=sample)
+        return child
 
 
 @dataclass

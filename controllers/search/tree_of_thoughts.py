@@ -7,7 +7,7 @@ from typing import Any
 from scaffold import ConfigError, Generation, RewardTask, ScaffoldingOutput, Steps
 from scaffold.controllers.answers.extract import is_cut
 from scaffold.controllers.base.method import Count, Text, Width, is_whole, output_of
-from scaffold.controllers.base.templates import as_text, check_template, fill
+from scaffold.controllers.base.templates import check_template, quote
 from scaffold.controllers.base.writer import BLANK
 from scaffold.controllers.scoring.judge import Judge
 from scaffold.controllers.scoring.scorers import Scorer, SelfConfidence
@@ -89,6 +89,7 @@ class TreeOfThoughts(Search):
         tree = Tree(self, prompt, kwargs)
         states = [ROOT]
         for _ in range(self.max_steps):
+            tree.keep(states)
             replies = yield from tree.gather(
                 self._ask(prompt, state, kwargs) for state in states for _ in range(self.samples)
             )
@@ -114,7 +115,7 @@ class TreeOfThoughts(Search):
     def _ask(
         self, prompt: Any, state: Node, kwargs: dict[str, Any]
     ) -> Steps[tuple[Node, ScaffoldingOutput]]:
-        question = fill(self.propose, prompt=as_text(prompt), steps=state.draft.raw_text)
+        question = quote(self.propose, prompt, steps=state.draft.raw_text)
         return state, (yield from output_of(self.inner(question, **kwargs)))
 
 

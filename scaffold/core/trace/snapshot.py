@@ -11,7 +11,7 @@ from typing_extensions import TypedDict  # Pydantic reads no other before Python
 from scaffold.core.base.errors import describe
 from scaffold.core.base.plain import plain
 from scaffold.core.contracts.results import Generation, ScaffoldingOutput, Score
-from scaffold.core.contracts.tasks import CallTask, Task, tag_name
+from scaffold.core.contracts.tasks import CallTask, Task, deciding_fields, tag_name
 from scaffold.core.trace.span import Span, Status
 
 # These can hold a gold answer or a key, so they are never written out.
@@ -106,8 +106,8 @@ def _fields(task: Task[Any], prompt: Any) -> dict[str, Any]:
     if isinstance(task, CallTask):  # Its arguments are the user's own, as `data` is.
         return {"fn": _name(task.fn)}
     fields = {}
-    for name, value in task:
-        if value is None or name in _PRIVATE or name == "worker_tag":
+    for name, value in deciding_fields(task).items():
+        if name in _PRIVATE or name == "worker_tag":
             continue
         if name == "tools" and isinstance(value, list | tuple):
             value = [_name(tool) if callable(tool) else tool for tool in value]

@@ -244,3 +244,34 @@ def test_a_search_beats_a_vote_on_a_solver_that_slips(method):
 
     assert solved(method()) >= 4
     assert solved(MajorityVote(n=16)) == 0
+
+
+@pytest.mark.parametrize("aggregate", ["last", "min", "product"])
+@pytest.mark.parametrize(
+    "method", [BeamSearch, DiverseTreeSearch, MCTS, ParticleFilter, TreeOfThoughts]
+)
+def test_a_search_notes_its_tree_and_the_way_to_its_answer(method, aggregate):
+    def write(task):
+        more = "\n\nnever seen" * ((task.prefix or "").count("step") < 2)
+        return f"step {task.seed % 1000}{more}"
+
+    def reward(task):
+        return Reward(score=random.Random(task.response).random(), scale="probability")
+
+    workers = {"generation": FunctionWorker(write), "reward": FunctionWorker(reward)}
+    search = method(scorer="reward", aggregate=aggregate)
+    with ScaffoldingLlm(search, workers, seed=0) as llm:
+        result = llm.generate("q")
+    [(_, facts)] = result.trace.notes
+    steps, way = facts["tree"], [facts["chosen"]]
+    while steps[way[0]]["parent"] is not None:
+        way.insert(0, steps[way[0]]["parent"])
+    assert "".join(steps[at]["text"] for at in way).strip() == result.text
+    assert steps[way[-1]]["score"] == result.output.score
+    scored = [node for node in result.trace.walk() if node.name == "RewardTask"]
+    assert len(steps) == len(scored)
+    parents = {step["parent"] for step in steps}
+    for at, step in enumerate(steps):
+        assert step["kept"] == (at in parents) or (step["kept"] and "ended" in step)
+    assert not all(step["kept"] for step in steps)
+    assert ("visits" in steps[way[0]]) == (method is MCTS)

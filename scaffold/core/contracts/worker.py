@@ -26,6 +26,7 @@ class Worker(ABC):
     _lifecycle: "Lifecycle | None" = None
     _stops_unstarted = False  # True where `__init__` takes something that `stop` must free.
     _given_fingerprint: str | None = None
+    _model_name: str | None = None  # What a journal calls its model. It decides nothing.
     _not_in_fingerprint: tuple[str, ...] = ("_lifecycle", "defaults")
 
     @abstractmethod

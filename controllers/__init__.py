@@ -16,6 +16,7 @@ from scaffold.controllers.sequential.tool_use import ToolUse
 from scaffold.controllers.voting.adaptive_vote import AdaptiveVote
 from scaffold.controllers.voting.best_of_n import BestOfN
 from scaffold.controllers.voting.deepconf import DeepConf
+from scaffold.controllers.voting.lead_vote import LeadVote
 from scaffold.controllers.voting.majority_vote import MajorityVote
 
 __all__ = [
@@ -28,6 +29,7 @@ __all__ = [
     "DiverseTreeSearch",
     "Dynasor",
     "Judge",
+    "LeadVote",
     "MajorityVote",
     "ParticleFilter",
     "Sample",

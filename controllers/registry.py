@@ -13,6 +13,7 @@ METHODS: Mapping[str, type[Controller]] = MappingProxyType(
         "sample": controllers.Sample,
         "vote": controllers.MajorityVote,
         "adaptive-vote": controllers.AdaptiveVote,
+        "lead-vote": controllers.LeadVote,
         "best-of-n": controllers.BestOfN,
         "beam": controllers.BeamSearch,
         "dvts": controllers.DiverseTreeSearch,

@@ -86,14 +86,18 @@ def _stated(reply: str, wanted: Wanted, *, was_cut: bool) -> Stated | None:
     return None
 
 
-def _own_reply(text: str) -> str:
-    """The text without thoughts, and without a further question that the model made up."""
+def without_thoughts(text: str) -> str:
     # The opening tag may be in the prompt, and a thought that was cut short has no closing one.
     for end in last(_THOUGHT_END, text, 1):
         text = text[end.end() :]
     if start := _THOUGHT_START.search(text):
         text = text[: start.start()]
+    return text
 
+
+def _own_reply(text: str) -> str:
+    """The text without thoughts, and without a further question that the model made up."""
+    text = without_thoughts(text)
     for mark in reversed(list(hashes(text))):
         if _QUESTION.match(text, len(mark.text), len(mark.text) + 3 * WINDOW):
             text = f"{mark.text}\n"

@@ -15,7 +15,7 @@ _SENTENCE_END = re.compile(
 _ASIDE = re.compile(
     r"^\(?note\b ?:|\b(?:hope|let me know|feel free|would you like|anything else)\b", re.I
 )
-_GIVING_UP = re.compile(
+GIVING_UP = re.compile(
     rf"{DECLINING.pattern}|not enough information|无法(?:确定|回答|从)"
     r"|(?:cannot|can't|unable to|impossible to) (?:be )?(?:tell|say|answer|determine|solve)",
     re.IGNORECASE,
@@ -71,7 +71,7 @@ def conclusion(reply: str, wanted: Wanted) -> str | None:
         if _RESULT.search(_before(number, tail))
     ]
     for distance, sentence in enumerate(reversed(sentences)):
-        if _GIVING_UP.search(sentence):
+        if GIVING_UP.search(sentence):
             return None
         # Further from the end, a number is a result only if a sum gave it.
         is_near = distance < 3 or not set(results).isdisjoint(_numbers(sentence))

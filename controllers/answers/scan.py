@@ -32,6 +32,10 @@ DECLINING = re.compile(
     re.IGNORECASE,
 )
 
+# Thai, Lao, Tibetan, Burmese, Khmer, kana and Han.
+_UNSPACED = r"\u0e00-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff"
+# The vowel signs of Indic scripts are part of a word, but `\w` does not match them.
+_ONE_WORD = re.compile(rf"[{_UNSPACED}]|(?:[^\W{_UNSPACED}]|[\u0900-\u0963\u0970-\u0dff])+")
 _EMPHASIS = re.compile(r"(?<![\w)])\*\*|\*\*(?![\w(])|__|`")  # `2**3` is a power
 # Full-width letters, digits and signs, but not the comma, which never stands inside a number.
 _NARROW = {code: code - 0xFEE0 for code in range(0xFF05, 0xFF5B) if code != 0xFF0C}
@@ -45,6 +49,11 @@ def plain(text: str) -> str:
 def narrow(text: str) -> str:
     """The text with ASCII in place of full-width characters. No position moves."""
     return text.translate(_NARROW)
+
+
+def words(text: str) -> list[str]:
+    """The words of a text. In a script without spaces, each character is one."""
+    return _ONE_WORD.findall(text)
 
 
 def last(pattern: re.Pattern[str], text: str, count: int = TRIES) -> list[re.Match[str]]:

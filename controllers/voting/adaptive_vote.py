@@ -8,6 +8,7 @@ from scaffold import ScaffoldingOutput, Steps, run_parallel
 from scaffold.controllers.answers import extract_answer, same_answer
 from scaffold.controllers.base.method import Inner, Method, Outcome, Same, Share, Width, is_starved
 from scaffold.controllers.base.sample import Sample
+from scaffold.controllers.voting.poll import Poll
 from scaffold.controllers.voting.tally import Extract, Tally
 
 
@@ -34,11 +35,18 @@ class AdaptiveVote(Method):
             for outcome in (yield from run_parallel(samples, return_exceptions=True)):
                 outcomes.append(outcome)
                 yield from tally.add(outcome)
-        return tally.conclude(outcomes)
+        certainty = min(_lead_is_real(*poll.top_two()) for poll in tally.deciding())
+        return tally.conclude(outcomes, certainty=certainty, threshold=self.threshold)
 
     def _wave(self, tally: Tally, drawn: int) -> int:
-        a, b = tally.top_two()
         left = self.max_n - drawn
+        needed = max(self._needed(poll, left) for poll in tally.deciding())
+        # Tool calls may end the vote, but do not size its waves: a journal finds a sample by its
+        # place in a wave, and older journals hold waves that the answers alone have sized.
+        return needed and (self._needed(tally.answers, left) or needed)
+
+    def _needed(self, poll: Poll, left: int) -> int:
+        a, b = poll.top_two()
         enough = (k for k in range(left) if a + k and _lead_is_real(a + k, b) >= self.threshold)
         return next(enough, left)
 

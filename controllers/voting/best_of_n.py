@@ -3,7 +3,7 @@
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any
 
-from scaffold import ScaffoldingOutput, Steps, run_parallel
+from scaffold import ScaffoldingOutput, Steps, note, run_parallel
 from scaffold.controllers.answers import extract_answer, same_answer
 from scaffold.controllers.base.method import (
     Inner,
@@ -17,6 +17,7 @@ from scaffold.controllers.base.method import (
 )
 from scaffold.controllers.base.sample import Sample
 from scaffold.controllers.scoring.scorers import Scorer, best_of, rank, sampling_for, scored
+from scaffold.controllers.voting.actions import written_calls
 from scaffold.controllers.voting.tally import Extract, Tally
 from scaffold.core.contracts.scales import Rated, scales_of, value
 
@@ -59,27 +60,33 @@ class BestOfN(Method):
         outcomes = yield from run_parallel(attempts, until=self._is_met, return_exceptions=True)
         samples = survivors(outcomes)
         if not self.weighted or self._is_met(outcomes):
-            return conclude(best_of(samples), outcomes)
+            best = best_of(samples)
+            note("Best of N", samples=outcomes, chosen=best, good_enough=self.good_enough)
+            return conclude(best, outcomes)
 
         rated = [
             ratings[i] for i, each in enumerate(outcomes) if not isinstance(each, BaseException)
         ]
-        answered = [sample for sample in samples if sample.answer is not None]
-        for sample in [sample for sample in answered if is_whole(sample)] or answered:
+        has_whole_vote = any(is_whole(sample) and _votes(sample) for sample in samples)
+        for sample in filter(is_whole, samples) if has_whole_vote else samples:
             yield from tally.add(sample)
-        if len(tally.groups) > 1:  # A lone answer wins on any scale.
+        if any(len(poll.groups) > 1 for poll in tally.deciding()):  # Else it wins on any scale.
             scales = scales_of(rated, "BestOfN(weighted=True)")
             weights = {
                 id(s): value(rank(s), scale) for s, scale in zip(samples, scales, strict=True)
             }
-            for group in tally.groups:
-                group.weight = sum(weights[id(member)] for member in group.members)
-        leader = tally.leader()
-        best = best_of(leader.members if leader else samples)
-        return conclude(best, outcomes, confidence=tally.share())
+            tally.reweigh(lambda sample: weights[id(sample)])
+        result = tally.result()
+        best = best_of(result.samples or samples)
+        note("Best of N", tally=tally.counts(), samples=outcomes, chosen=best)
+        return conclude(best, outcomes, confidence=result.confidence)
 
     def _is_met(self, outcomes: list[Outcome]) -> bool:
         last, bar = outcomes[-1], self.good_enough
         if bar is None or isinstance(last, BaseException):
             return False
         return is_whole(last) and rank(last) >= bar
+
+
+def _votes(sample: ScaffoldingOutput) -> bool:
+    return sample.answer is not None or bool(written_calls(sample))

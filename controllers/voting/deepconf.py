@@ -26,6 +26,7 @@ from scaffold.controllers.base.method import (
 )
 from scaffold.controllers.base.sample import Sample
 from scaffold.controllers.scoring.scorers import rank
+from scaffold.controllers.voting.actions import NO_CALL, action_of
 from scaffold.controllers.voting.tally import Extract, Tally
 from scaffold.core.contracts.tokens import TokenArray
 
@@ -61,7 +62,7 @@ class DeepConf(Method):
             raise ConfigError("DeepConf cuts its traces with stop_when. Use `stop` to end them.")
         tally = Tally(self.extract, self.same, prompt, kwargs)
         outcomes: list[Outcome] = []
-        filtered: list[str] = []  # The answers of traces below the threshold.
+        filtered: list[str | None] = []  # The ballots of traces below the threshold.
 
         def trace(**cut: Any) -> Steps[ScaffoldingOutput]:
             sampling = {**kwargs, "logprobs": self.top_logprobs, **cut}
@@ -71,11 +72,11 @@ class DeepConf(Method):
         def count(arrived: list[Outcome]) -> Steps[bool]:
             for outcome in arrived:
                 if isinstance(outcome, ScaffoldingOutput):
-                    if rank(outcome) < threshold:
-                        if isinstance(outcome.answer, str):
-                            filtered.append(outcome.answer)
+                    if rank(outcome) >= threshold:
+                        yield from tally.add(outcome, rank(outcome))
+                    else:
+                        filtered.append(_ballot(outcome))
                         outcome = outcome.model_copy(update={"answer": None})
-                    yield from tally.add(outcome, rank(outcome))
                 outcomes.append(outcome)
             return is_starved(arrived) or self._is_agreed(tally, filtered)
 
@@ -92,14 +93,15 @@ class DeepConf(Method):
                 limit=self.warmup,
                 return_exceptions=True,
             )
-        return tally.conclude(outcomes)
+        return tally.conclude(outcomes, threshold=threshold, window_tokens=self.window_tokens)
 
-    def _is_agreed(self, tally: Tally, filtered: list[str]) -> bool:
-        leader = tally.leader()
-        if leader is None or (tally.share() or 0) < self.consensus:
+    def _is_agreed(self, tally: Tally, filtered: list[str | None]) -> bool:
+        polls = tally.deciding()
+        leader = polls[-1].leader()
+        if leader is None or any((poll.share() or 0) < self.consensus for poll in polls):
             return False
-        forms = {member.answer for member in leader.members if isinstance(member.answer, str)}
-        return len(leader.members) + sum(answer in forms for answer in filtered) >= _QUORUM
+        forms = set(map(_ballot, leader.members)) - {None}
+        return len(leader.members) + sum(ballot in forms for ballot in filtered) >= _QUORUM
 
     def _lowest(self, sample: ScaffoldingOutput) -> float:
         confidence = Confidence(self.window_tokens)
@@ -141,6 +143,13 @@ class Confidence:
         if len(self.recent) == self.window:
             self.lowest = min(self.lowest, self.total / self.window)
         return self.lowest < self.threshold
+
+
+def _ballot(sample: ScaffoldingOutput) -> str | None:
+    """The trace's tool calls, or else its answer, if that is text."""
+    if (action := action_of(sample)) != NO_CALL:
+        return action
+    return sample.answer if isinstance(sample.answer, str) else None
 
 
 def _percentile(values: list[float], percent: float) -> float:

@@ -17,7 +17,7 @@ class MajorityVote(Method):
     Args:
         extract: Finds the answer in a text. None abstains.
         same: Tells whether two answers are one. It runs on a thread, so it may block.
-        early_stop: Cancel the rest once the leader cannot be caught. The winner is the same.
+        early_stop: Cancel the rest once the leader cannot be caught. The same answer wins.
     """
 
     inner: Inner = field(default_factory=Sample)
@@ -32,9 +32,10 @@ class MajorityVote(Method):
 
         def is_decided(outcomes: list[Outcome]) -> Steps[bool]:
             yield from tally.add(outcomes[-1])
-            leader, runner_up = tally.top_two()
-            return self.early_stop and leader - runner_up > self.n - len(outcomes)
+            counts = (poll.top_two() for poll in tally.deciding())
+            lead = min(leader - runner_up for leader, runner_up in counts)
+            return self.early_stop and lead > self.n - len(outcomes)
 
         samples = [tally.read(self.inner(prompt, **kwargs)) for _ in range(self.n)]
         outcomes = yield from run_parallel(samples, until=is_decided, return_exceptions=True)
-        return tally.conclude(outcomes)
+        return tally.conclude(outcomes, stopped_early=len(outcomes) < self.n)

@@ -1,28 +1,39 @@
-"""Groups samples by their answers, for every method that votes."""
+"""Groups samples by what they do and by their answers, for every method that votes.
+
+There are two polls. In the first, each set of tool calls competes with the others and with "no
+call". If "no call" wins, or no sample calls a tool, the text replies' answers decide. If those
+replies are prose, their agreement does.
+"""
 
 import functools
+import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
-from scaffold import CallTask, Generation, ScaffoldingOutput, Steps
+from scaffold import CallTask, Generation, ScaffoldingOutput, Steps, note
 from scaffold.controllers.answers import extract_answer, same_answer
 from scaffold.controllers.answers.choices import letter_of, options_in
 from scaffold.controllers.answers.extract import last_statement
 from scaffold.controllers.answers.index import AnswerIndex
 from scaffold.controllers.base.method import Outcome, Same, conclude, is_whole, output_of, survivors
+from scaffold.controllers.voting.actions import NO_CALL, action_of
+from scaffold.controllers.voting.agreement import agreement
+from scaffold.controllers.voting.poll import Poll, Weight
+from scaffold.controllers.voting.prose import is_prose
 
 Extract = Callable[[str], Any]
 
 
-@dataclass
-class Group:
-    members: list[ScaffoldingOutput] = field(default_factory=list)
-    weight: float = 0.0
+class Result(NamedTuple):
+    """The samples that won, and their share of the vote."""
+
+    samples: list[ScaffoldingOutput]
+    confidence: float | None
+    is_prose: bool = False
 
 
 class Tally:
-    """A sample joins the first group whose first member has the same answer.
+    """A text reply joins the first group whose first member has the same answer.
 
     If the prompt lists lettered options, an option's text counts as its letter.
     """
@@ -30,16 +41,18 @@ class Tally:
     def __init__(
         self, extract: Extract, same: Same, prompt: Any, kwargs: Mapping[str, Any]
     ) -> None:
-        self.groups: list[Group] = []
+        self.actions = Poll()
+        self.answers = Poll()
         self._extract = extract
         self._same = same
         self._kwargs = kwargs
         is_default = extract is extract_answer and same is same_answer
         self._options = _options(prompt) if is_default else ()
-        self._known: list[Any] = []  # The first answer of each group.
+        self._may_be_prose = is_default and not self._options
+        self._replies: list[ScaffoldingOutput] = []  # The samples that call no tool.
+        self._by_action: dict[str, int] = {}
         self._by_text: dict[str, int] = {}
         self._index = AnswerIndex()
-        self._largest: list[int] = []  # The two groups with the most members.
 
     def read(self, branch: Steps[Any]) -> Steps[ScaffoldingOutput]:
         """Run a branch and find its answer. With the default `extract`, its own answer stays."""
@@ -52,52 +65,83 @@ class Tally:
         answer = self._hinted_answer(output) if is_ours else self._own_answer(output)
         return output.model_copy(update={"answer": answer})
 
-    def add(self, outcome: Outcome, weight: float = 1.0) -> Steps[None]:
-        """Count a sample. One that failed or has no answer abstains."""
-        if isinstance(outcome, BaseException) or outcome.answer is None:
+    def add(self, outcome: Outcome, weight: Weight = 1) -> Steps[None]:
+        """Count a sample. One that failed, or has neither a call nor an answer, abstains."""
+        if isinstance(outcome, BaseException):
             return
-        answer = outcome.answer
+        if (action := action_of(outcome)) is not None:
+            index = self._by_action.setdefault(action, len(self._by_action))
+            self.actions.add(index, action, outcome, weight)
+            if action != NO_CALL:
+                return
+        self._replies.append(outcome)
+        if (answer := outcome.answer) is None:
+            return
         if self._options and isinstance(answer, str) and not _is_letter(answer):
             answer = letter_of(answer, self._options) or answer
         index = yield from self._place(answer)
-        if index == len(self.groups):
-            self.groups.append(Group())
-            self._known.append(answer)
-            if self._same is same_answer and isinstance(answer, str):
-                self._by_text[answer] = index
-        self.groups[index].members.append(outcome)
-        self.groups[index].weight += weight
-        self._largest = sorted({*self._largest, index}, key=self._size)[-2:]
+        opens = index == len(self.answers.groups)
+        if opens and self._same is same_answer and isinstance(answer, str):
+            self._by_text[answer] = index
+        self.answers.add(index, answer, outcome, weight)
 
-    def leader(self) -> Group | None:
-        """The heaviest group. A tie goes to one with a whole sample, then to the first seen."""
-        return max(
-            self.groups,
-            key=lambda group: (group.weight, any(map(is_whole, group.members))),
-            default=None,
-        )
+    def deciding(self) -> list[Poll]:
+        """The polls that bear on the result as it stands. A vote is over when all of them are."""
+        if self._by_action.keys() <= {NO_CALL}:
+            return [self.answers]
+        leader = self.actions.leader()
+        return [self.actions, self.answers] if leader and leader.name == NO_CALL else [self.actions]
 
-    def top_two(self) -> tuple[int, int]:
-        """The sizes of the two largest groups."""
-        first, second, *_ = [*map(self._size, reversed(self._largest)), 0, 0]
-        return first, second
+    @property
+    def voters(self) -> list[ScaffoldingOutput]:
+        return self.deciding()[0].voters
 
-    def share(self) -> float | None:
-        """The leader's part of the whole weight, if there is such a thing."""
-        weights = [group.weight for group in self.groups]
-        return max(weights) / sum(weights) if any(weights) else None
+    def reweigh(self, weight_of: Callable[[ScaffoldingOutput], Weight]) -> None:
+        self.actions.reweigh(weight_of)
+        self.answers.reweigh(weight_of)
 
-    def conclude(self, outcomes: Sequence[Outcome]) -> ScaffoldingOutput:
-        """The leader's first whole member, or the first whole sample if all abstained."""
-        leader = self.leader()
-        samples = leader.members if leader else survivors(outcomes)
-        if self._options:  # The letter, where some samples gave it and some the option's text.
-            samples = sorted(samples, key=lambda sample: not _is_letter(sample.answer))
-        winner = max(samples, key=is_whole)
-        return conclude(winner, outcomes, confidence=self.share())
+    def result(self) -> Result:
+        polls = self.deciding()
+        leader = polls[-1].leader()
+        if polls[-1] is self.actions and leader:
+            return Result(leader.members, _share(polls))
+        replies = [sample for sample in self._replies if sample.text.strip()]
+        if leader and not (self._may_be_prose and is_prose(replies)):
+            # The letter first, where some samples gave it and some the option's text.
+            ordered = sorted(leader.members, key=lambda sample: not _is_letter(sample.answer))
+            return Result(ordered if self._options else leader.members, _share(polls))
+        replies = [sample for sample in replies if is_whole(sample)] or replies
+        # A number or a name that most replies arrive at is no accident.
+        if leader and 2 * len(leader.members) > len(replies):
+            return Result(leader.members, _share(polls), is_prose=True)
+        return Result(replies, _share(polls[:-1]), is_prose=True)
 
-    def _size(self, index: int) -> int:
-        return len(self.groups[index].members)
+    def conclude(self, outcomes: Sequence[Outcome], **facts: Any) -> ScaffoldingOutput:
+        """The first whole sample that won the vote. Of prose, the one that agrees most.
+
+        The count goes into the trace, with the `facts` that explain it.
+        """
+        result = self.result()
+        samples = result.samples or survivors(outcomes)
+        scores = agreement(samples) if result.is_prose else [0.0] * len(samples)
+        best = max(range(len(samples)), key=lambda i: (is_whole(samples[i]), scores[i]))
+        counts = self.counts()
+        if result.is_prose and result.samples:
+            facts["decided_by"] = "agreement"
+            counts = [
+                {"answer": "prose", "weight": score, "samples": [sample]}
+                for sample, score in zip(samples, scores, strict=True)
+            ] + (counts if self.actions in self.deciding() else [])
+        note("Vote", tally=counts, samples=outcomes, chosen=samples[best], **facts)
+        return conclude(samples[best], outcomes, confidence=result.confidence)
+
+    def counts(self) -> list[dict[str, Any]]:
+        """The groups, in the form that the viewer draws."""
+        return [
+            {"answer": group.name, "weight": float(group.weight), "samples": group.members}
+            for poll in self.deciding()
+            for group in poll.groups
+        ]
 
     def _hinted_answer(self, output: ScaffoldingOutput) -> Any:
         """Our reader with a `kind` or `choices`, which knows what to make of a cut."""
@@ -124,7 +168,7 @@ class Tally:
     def _place(self, answer: Any) -> Steps[int]:
         # Which answers cost a yield must never change: yields are counted in the paths of later
         # samples, and a journal finds a sample by its path.
-        if not self._known:
+        if not self.answers.groups:
             return 0
         if isinstance(answer, str) and answer in self._by_text:
             return self._by_text[answer]
@@ -134,13 +178,19 @@ class Tally:
 
     def _first_match(self, answer: Any) -> int:
         """The first group with the same answer, or the number of groups. It may block."""
-        candidates: Sequence[int] = range(len(self._known))
+        groups = self.answers.groups
+        candidates: Sequence[int] = range(len(groups))
         if self._same is same_answer:
-            for known in self._known[len(self._index) :]:
-                self._index.add(known)
+            for group in groups[len(self._index) :]:
+                self._index.add(group.name)
             candidates = self._index.candidates(answer)
-        matches = (index for index in candidates if self._same(self._known[index], answer))
-        return next(matches, len(self._known))
+        matches = (index for index in candidates if self._same(groups[index].name, answer))
+        return next(matches, len(groups))
+
+
+def _share(polls: Sequence[Poll]) -> float | None:
+    shares = [share for poll in polls if (share := poll.share()) is not None]
+    return math.prod(shares) if shares else None
 
 
 def _options(prompt: Any) -> tuple[str, ...]:

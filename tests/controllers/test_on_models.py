@@ -14,6 +14,7 @@ SMALL = {
     "sample": {},
     "vote": {"n": 3},
     "adaptive-vote": {"max_n": 5},
+    "lead-vote": {"max_n": 4},
     "best-of-n": {"n": 3},
     "beam": STEPS,
     "dvts": STEPS,

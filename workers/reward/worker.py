@@ -4,19 +4,22 @@ import contextlib
 import inspect
 from bisect import bisect_left
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import replace
 from typing import Any, Literal
 
 import torch
-import transformers
 
 from scaffold.core.base.errors import ConfigError, WorkerError, check_count
 from scaffold.core.contracts.results import Reward, Scale, Usage
+from scaffold.core.contracts.tasks import RewardTask
 from scaffold.workers.engine.transport.room import cards_wanted, making_room
 from scaffold.workers.function import FunctionWorker
-from scaffold.workers.reward.encoder import Encoder, Text, check_format
+from scaffold.workers.reward import outputs
+from scaffold.workers.reward.encoder import Encoder, Format, Text, check_format
+from scaffold.workers.reward.heads import Head
+from scaffold.workers.reward.loading import TrainedHead
+from scaffold.workers.reward.published import recognise
 from scaffold.workers.shared.devices import is_out_of_memory
-from scaffold.workers.shared.labels import is_placeholder, leaning
 from scaffold.workers.shared.pretrained import Loaded, load
 from scaffold.workers.shared.weight_watch import WeightWatch
 
@@ -28,6 +31,7 @@ class LocalRewardWorker(FunctionWorker):
 
     A classifier with one output gives that logit, and one with more the probability of `label`.
     A step model gives a probability for each step, and the last of them as the score.
+    The published models that `published` lists need no option but their name.
 
     Args:
         label: The name or index of the good class. Of two, the default is the one whose name
@@ -64,12 +68,13 @@ class LocalRewardWorker(FunctionWorker):
         check_count("max_length", max_length, optional=True)
         check_format(step_separator, verdict_tokens, template, truncate)
         super().__init__(self._score_tasks, batch_size=max_batch_size)
+        given = Format(step_separator, verdict_tokens, template)
         held: list[Loaded] = []
         with making_room(cards_wanted(model, device, model_kwargs), undo=held.clear):
             held.append(
                 load(
                     model,
-                    auto_class=_TrainedHead(bool(step_separator), bool(verdict_tokens)),
+                    auto_class=TrainedHead(given),
                     tokenizer=tokenizer,
                     device=device,
                     dtype=dtype,
@@ -82,16 +87,29 @@ class LocalRewardWorker(FunctionWorker):
         self._model = loaded.model
         base = getattr(loaded.model, "get_base_model", lambda: loaded.model)()  # Under an adapter.
         self._accepts = inspect.signature(type(base).forward).parameters
-        self._separator = step_separator
+        self._format = form = _format_of(base, loaded.name, given)
         positions = getattr(loaded.model.config, "max_position_embeddings", None)
         limits = (max_length, positions, loaded.tokenizer.model_max_length, 1 << 30)
         longest = min(limit for limit in limits if limit)
-        self._encoder = Encoder(loaded.tokenizer, step_separator, template, longest, truncate)
-        self._columns = [self._encoder.token_id(token) for token in verdict_tokens or ()]
-        self._label = 0 if verdict_tokens else _label_index(loaded.model.config, label)
-        self._reward_scale = _expected_scale(loaded.model, step_separator)
-        reading = (self._label, self._columns, step_separator, template, longest, truncate)
-        self._reading = ascii(reading)
+        self._encoder = Encoder(loaded.tokenizer, form, longest, truncate)
+        self._columns = [self._encoder.token_id(token) for token in form.verdict_tokens or ()]
+        self._label = 0 if self._columns else outputs.label_index(base.config, label)
+        self._problem = None if self._columns else outputs.problem_of(base.config)
+        width, moved_output = len(self._columns or base.config.id2label), None
+        if not type(base).__module__.startswith("transformers."):
+            width, moved_output = self._try_own_code(Encoder(loaded.tokenizer, form, 1 << 30, None))
+        _, self._reward_scale = self._scores(torch.zeros(1, width))
+        reading = (
+            self._label,
+            self._columns,
+            form.step_separator,
+            form.template,
+            longest,
+            truncate,
+        )
+        # Only what is set, so that the journals of a model that needs none of these stay valid.
+        rarer = (form.layout, form.system, form.prompt_end, self._problem, moved_output)
+        self._reading = ascii((*reading, *filter(None, rarer)))
         self._digest = loaded.fingerprint()
         self._watch = WeightWatch(loaded) if loaded.model is model else None
 
@@ -139,102 +157,90 @@ class LocalRewardWorker(FunctionWorker):
             return self._score(texts[:half]) + self._score(texts[half:])
         return [WorkerError(f"Out of memory on {len(texts[0])} tokens. Set a lower max_length.")]
 
+    def _try_own_code(self, encoder: Encoder) -> tuple[int, str | None]:
+        """How many columns the model's score has, and its name unless it is the first output."""
+        text = encoder.encode(RewardTask(prompt="What is 1 + 1?", response="2"))
+        tensors, kept = self._run([text])
+        name = outputs.score_name(tensors, by_step=self._format.by_step)
+        [logits] = self._rows(tensors[name], [text], kept)
+        return logits.shape[1], None if name == next(iter(tensors)) else name
+
     def _forward(self, texts: list[Text]) -> list[torch.Tensor]:
-        """For each text, a row of logits for each step, or one row for the whole."""
+        tensors, kept = self._run(texts)
+        name = outputs.score_name(tensors, by_step=self._format.by_step)
+        return self._rows(tensors[name], texts, kept)
+
+    def _run(self, texts: list[Text]) -> tuple[dict[str, torch.Tensor], list[int]]:
+        """The model's outputs, and the places of the tokens that those cover."""
         model, width = self._model, max(map(len, texts))
         if model is None:
             raise WorkerError("This LocalRewardWorker was shut down. Make a new one.")
         with _for_scoring(model, texts) as pad, torch.inference_mode():
-            inputs = {}
+            inputs: dict[str, Any] = {"use_cache": False} if "use_cache" in self._accepts else {}
             for name in texts[0].inputs:
                 filler = [pad if name == "input_ids" else 0]
                 rows = [text.inputs[name] + filler * (width - len(text)) for text in texts]
                 inputs[name] = torch.tensor(rows, device=model.device)
-            savings: dict[str, Any] = {"use_cache": False} if "use_cache" in self._accepts else {}
             kept = list(range(width))
             if self._columns and "logits_to_keep" in self._accepts:  # Each is a whole vocabulary.
                 kept = sorted({end for text in texts for end in text.step_ends})
-                savings["logits_to_keep"] = torch.tensor(kept)
-            logits = model(**inputs, **savings)[0]
-        if logits.ndim != (3 if self._separator else 2):
+                inputs["logits_to_keep"] = torch.tensor(kept)
+            if "prompt_ends" in self._accepts:
+                inputs["prompt_ends"] = [text.prompt_end for text in texts]
+            return outputs.tensors_of(model(**inputs)), kept
+
+    def _rows(self, logits: torch.Tensor, texts: list[Text], kept: list[int]) -> list[torch.Tensor]:
+        """For each text, a row of logits for each step, or one row for the whole."""
+        by_step = self._format.by_step
+        logits = logits[:, None] if logits.ndim == 1 else logits
+        if logits.shape[:-1] != ((len(texts), len(kept)) if by_step else (len(texts),)):
             raise ConfigError(
-                f"{type(model).__name__} does not fit these settings. A model that scores tokens "
-                "needs step_separator, and one that scores whole texts takes none."
+                f"{type(self._model).__name__} does not fit these settings. A model that scores "
+                "tokens needs step_separator, and one that scores whole texts takes none."
             )
-        if not self._separator:
+        if self._columns:
+            logits = logits[..., self._columns]
+        else:
+            outputs.check_columns(logits.shape[-1], self._model.config)
+        if not by_step:
             return list(logits[:, None])
         return [
             rows[[bisect_left(kept, end) for end in text.step_ends]]
             for text, rows in zip(texts, logits, strict=True)
         ]
 
-    def _read(self, text: Text, logits: torch.Tensor) -> Reward:
-        usage = Usage(prompt_tokens=len(text), calls=1)
-        logits = (logits[:, self._columns] if self._columns else logits).float()
-        if logits.shape[1] > 1:
-            scores = logits.softmax(-1)[:, self._label].tolist()
-        else:
-            scores = (logits.sigmoid() if self._separator else logits)[:, 0].tolist()
-        steps = scores if self._separator else None
-        scale: Scale = "logit" if logits.shape[1] == 1 and not self._separator else "probability"
-        return Reward(score=scores[-1], step_scores=steps, usage=usage, scale=scale)
+    def _scores(self, logits: torch.Tensor) -> tuple[torch.Tensor, Scale]:
+        return outputs.read(logits, self._label, self._problem, self._format.by_step)
 
-
-@dataclass(frozen=True)
-class _TrainedHead:
-    """An auto class that refuses a checkpoint whose head transformers would fill at random."""
-
-    steps: bool
-    verdicts: bool
-
-    def from_pretrained(self, name: str, **options: Any) -> Any:
-        kind = (
-            "AutoModelForTokenClassification"
-            if self.steps
-            else "AutoModelForSequenceClassification"
+    def _read(self, text: Text, logits: torch.Tensor) -> Reward | Exception:
+        scores, scale = self._scores(logits)
+        if not scores.isfinite().all():
+            return WorkerError("The reward model's score is not finite. Try dtype='float32'.")
+        return Reward(
+            score=scores[-1].item(),
+            step_scores=scores.tolist() if self._format.by_step else None,
+            usage=Usage(prompt_tokens=len(text), calls=1),
+            scale=scale,
         )
-        if self.verdicts:
-            kind = "AutoModelForCausalLM"
-        elif options["trust_remote_code"]:
-            config = transformers.AutoConfig.from_pretrained(name, **options)
-            custom = getattr(config, "auto_map", {})
-            if kind not in custom and "AutoModel" in custom:  # Qwen's step models, for one.
-                kind = "AutoModel"
-        auto_class = getattr(transformers, kind)
-        model, report = auto_class.from_pretrained(name, output_loading_info=True, **options)
-        if missing := sorted(report["missing_keys"]):
-            raise ValueError(  # `load` reports it, with the model's name.
-                f"It is no reward model of the kind that {kind} loads: it lacks {missing[0]}."
-            )
-        return model
 
 
-def _expected_scale(model: Any, step_separator: str | None) -> Scale | None:
-    """The scale of the model's rewards, for a journal that stored them without one."""
-    if step_separator:
-        return "probability"
-    if not type(model).__module__.startswith("transformers."):
-        return None  # A custom head may have fewer outputs than its config has labels.
-    return "logit" if len(model.config.id2label) == 1 else "probability"
-
-
-def _label_index(config: Any, label: str | int | None) -> int:
-    names: dict[int, str] = config.id2label
-    if label is None and len(names) <= 2:
-        if len(names) == 1 or all(map(is_placeholder, names.values())):
-            return len(names) - 1
-        if lean := leaning(names[1]) - leaning(names[0]):
-            return int(lean > 0)
-    for index, name in names.items():
-        if label in (index, name):
-            return index
-    known = ", ".join(map(repr, names.values()))
-    if label is None:
-        raise ConfigError(
-            f"The names of this model's labels do not show the good one. Pass label=, one of "
-            f"{known}. On the command line that is --reward-option label=NAME."
-        )
-    raise ConfigError(f"label must name the good class, one of {known}; not {label!r}.")
+def _format_of(model: Any, name: str, given: Format) -> Format:
+    """A published model's own format, but for the options that the user gave."""
+    family = recognise(name, model.config.architectures, model.state_dict)
+    if family is None:
+        return given
+    is_complete = given.step_separator and (
+        given.verdict_tokens or not family.format.verdict_tokens
+    )
+    if is_complete and not isinstance(model, Head):  # The user describes the whole input.
+        return given
+    options = {option: value for option, value in vars(given).items() if value is not None}
+    fixed = {"verdict_tokens", *(("step_separator", "template") if family.format.layout else ())}
+    if not family.format.by_step:
+        fixed.add("step_separator")
+    if refused := sorted(options.keys() & fixed):
+        raise ConfigError(f"{name} has an input format of its own, and takes no {refused[0]}.")
+    return replace(family.format, **options)
 
 
 @contextlib.contextmanager

@@ -41,10 +41,6 @@ def quote(template: str, prompt: Any, /, **values: str) -> str | list[Message]:
     return [{"role": "user", "content": parts}]
 
 
-def as_text(prompt: Any) -> str:
-    return "".join(piece for piece in _transcript(prompt) if isinstance(piece, str))
-
-
 def _transcript(prompt: Any) -> Iterator[str | Part]:
     chat = GenerationTask(prompt=prompt).messages
     for index, turn in enumerate(chat):

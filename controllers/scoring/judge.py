@@ -104,6 +104,8 @@ class Judge:
             low, high = map(float, ranges.pop())
             self._bounds = (low, high) if low <= 1 < high else None
         self._sampling = check_sampling("Judge", defaults | sampling)
+        if "temperature" not in sampling:  # Some reasoning models refuse any but their own.
+            self._sampling["optional"] = (*self._sampling.get("optional", ()), "temperature")
 
     def rate(self, task: RewardTask) -> Steps[float]:
         """The mean rating. In a method of your own, write `yield from judge.rate(task)`."""

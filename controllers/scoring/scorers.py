@@ -1,11 +1,14 @@
 """Ways to score a sample: a worker, a function, a judge, or the model's own confidence."""
 
 import inspect
+import logging
 import math
 import reprlib
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from enum import Enum
+from functools import cache
 from statistics import fmean
 from typing import Annotated, Any
 
@@ -33,6 +36,11 @@ class SelfConfidence:
     """Scores a sample by the mean log-probability of its tokens. It costs no further call."""
 
 
+@dataclass(frozen=True)
+class ConfidenceOrJudge(SelfConfidence):
+    """The commands' default. A `Judge` steps in if the model gives no log-probabilities."""
+
+
 def _check(scorer: object) -> None:
     if isinstance(scorer, type):
         raise ConfigError(f"scorer is a class. Pass an instance: {scorer.__name__}().")
@@ -56,11 +64,14 @@ def sampling_for(scorer: Scorer | None, inner: Inner, kwargs: dict[str, Any]) ->
     if not isinstance(scorer, SelfConfidence) or "logprobs" in sampling_of(inner, kwargs):
         return kwargs
     function = inner.generate if isinstance(inner, Controller) else inner
-    try:
-        inspect.signature(function).bind_partial(logprobs=0)
-    except TypeError:  # It may ask for them itself.
-        return kwargs
-    return {**kwargs, "logprobs": 0}
+    wanted: dict[str, Any] = {"logprobs": 0}
+    if isinstance(scorer, ConfidenceOrJudge):
+        wanted["optional"] = (*(sampling_of(inner, kwargs).get("optional") or ()), "logprobs")
+    for added in (wanted, {"logprobs": 0}):
+        with suppress(TypeError):
+            inspect.signature(function).bind_partial(**added)
+            return kwargs | added
+    return kwargs  # It may ask for them itself.
 
 
 def reward_task(prompt: Any, response: str, kwargs: Mapping[str, Any], **more: Any) -> RewardTask:
@@ -112,8 +123,20 @@ def scored(
     scorer: Scorer, prompt: Any, sample: ScaffoldingOutput, kwargs: Mapping[str, Any]
 ) -> Steps[tuple[ScaffoldingOutput, Rated]]:
     task = reward_task(prompt, sample.text, kwargs)
+    # An empty sample has an empty list, and stays on the scale of the others.
+    lacks_logprobs = sample.generation is not None and sample.generation.logprobs is None
+    if isinstance(scorer, ConfidenceOrJudge) and lacks_logprobs:
+        scorer = _stand_in_judge()
     rated = yield from rate(scorer, task, _mean_logprob(sample), earlier=None)
     return with_score(sample, rated.scores[0] if rated.scores else None), rated
+
+
+@cache
+def _stand_in_judge() -> Judge:
+    logging.getLogger("scaffold").warning(
+        "The model gives no log-probabilities, so it judges each sample, at one more call each."
+    )
+    return Judge()
 
 
 def rank(sample: ScaffoldingOutput) -> float:

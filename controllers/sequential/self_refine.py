@@ -12,6 +12,7 @@ from scaffold import (
     RewardTask,
     ScaffoldingOutput,
     Steps,
+    note,
     run,
 )
 from scaffold.controllers.answers.extract import is_cut
@@ -103,6 +104,7 @@ class SelfRefine(Method):
                 break
             if feedback is None and not is_whole(draft):
                 feedback = _CUT
+            note("Feedback", round=revisions + 1, feedback=feedback)
             if feedback is None and self.scorer is None:
                 break
             request = fill(self.revise, feedback=feedback or "It did not pass a check.")
@@ -114,9 +116,13 @@ class SelfRefine(Method):
 
         drafts = survivors(outcomes)
         if self.scorer is not None:
-            return conclude(best_of(drafts), outcomes)
-        last = max(reversed(drafts), key=lambda draft: (standing(draft), not draft.budget_exceeded))
-        return conclude(last, outcomes)
+            winner = best_of(drafts)
+        else:
+            winner = max(
+                reversed(drafts), key=lambda each: (standing(each), not each.budget_exceeded)
+            )
+        note("Drafts", samples=outcomes, chosen=winner, good_enough=self.good_enough)
+        return conclude(winner, outcomes)
 
     def _draft(
         self, prompt: Any, history: Any, kwargs: dict[str, Any], ratings: list[Rated]

@@ -5,7 +5,7 @@ import re
 import reprlib
 from collections import deque
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from types import GeneratorType
 from typing import Any
 
@@ -17,6 +17,7 @@ from scaffold.core.contracts.controller import (
     check_controller,
     wrong_yield,
 )
+from scaffold.core.contracts.notes import Note, current_notes
 from scaffold.core.contracts.progress import Progress
 from scaffold.core.contracts.results import FinishReason, Generation, Reward, as_reward
 from scaffold.core.contracts.tasks import CallTask, GenerationTask, RewardTask, Task, tag_name
@@ -29,11 +30,12 @@ Script = Iterable[Any] | Callable[[Any], Any]
 
 @dataclass(frozen=True)
 class ScriptedRun:
-    """What a controller returned, the tasks that the script answered, and the results left over."""
+    """What a controller returned and noted, the tasks that were answered, and unused results."""
 
     output: Any
     tasks: list[Any]
     unused: list[Any]
+    notes: list[Note] = field(default_factory=list)
 
 
 def run_scripted(
@@ -53,12 +55,16 @@ def run_scripted(
     steps = controller(prompt, **kwargs)
     if not isinstance(steps, GeneratorType):
         raise ConfigError(f"The controller returned {reprlib.repr(steps)} without yielding.")
+    notes: list[Note] = []
+    outer_notes = current_notes.set(notes)
     try:
         output = player.play(steps)
     except _ScriptFault as fault:
         raise AssertionError(str(fault)) from fault.__cause__
+    finally:
+        current_notes.reset(outer_notes)
     lists = [source for source in player.sources.values() if isinstance(source, deque)]
-    return ScriptedRun(output, player.tasks, [result for each in lists for result in each])
+    return ScriptedRun(output, player.tasks, [result for each in lists for result in each], notes)
 
 
 class _ScriptFault(BaseException):

@@ -5,7 +5,7 @@ import math
 import pytest
 from pydantic import ValidationError
 
-from scaffold import ConfigError, Reward, Token, WorkerError
+from scaffold import ConfigError, Generation, Reward, Token, WorkerError
 from scaffold.controllers import (
     MCTS,
     BeamSearch,
@@ -16,6 +16,7 @@ from scaffold.controllers import (
     SelfConfidence,
     SelfRefine,
 )
+from scaffold.controllers.scoring.scorers import ConfidenceOrJudge
 from scaffold.testing import run_scripted
 from tests.controllers.search.test_search import prefixes, search
 
@@ -165,3 +166,32 @@ def test_a_rating_needs_no_label(reply):
 def test_a_number_outside_the_templates_range_is_no_rating():
     method = BestOfN(n=2, scorer=Judge("Rate from 1 to 5: {response}"))
     assert run_scripted(method, "q", ["a", "Score: 1250", "b", "2"]).output.text == "b"
+
+
+def test_self_refine_notes_its_feedback_and_its_choice():
+    run = run_scripted(SelfRefine(), "q", ["1", "Add one.", "2", "No issues"])
+    *rounds, (title, drafts) = run.notes
+    assert rounds == [
+        ("Feedback", {"round": 1, "feedback": "Add one."}),
+        ("Feedback", {"round": 2, "feedback": None}),
+    ]
+    assert (title, [draft.text for draft in drafts["samples"]]) == ("Drafts", ["1", "2"])
+    assert drafts["chosen"] is drafts["samples"][1]
+
+
+@pytest.mark.parametrize(
+    ("given", "optional"), [({}, ("temperature",)), ({"temperature": 0}, None)]
+)
+def test_only_a_temperature_that_the_judge_chose_may_be_dropped(given, optional):
+    run = run_scripted(BestOfN(n=1, scorer=Judge(**given)), "q", ["1", "Score: 3"])
+    assert (run.tasks[1].temperature, run.tasks[1].optional) == (0, optional)
+
+
+def test_the_commands_scorer_judges_only_where_there_are_no_log_probabilities():
+    method = BestOfN(n=2, scorer=ConfidenceOrJudge())
+    run = run_scripted(
+        method, "q", [Generation(text="1"), "Score: 3", Generation(text="2"), "8/10"]
+    )
+    assert (run.output.text, run.output.score, run.tasks[0].optional) == ("2", 8, ("logprobs",))
+    tokens = [[Token(text="1", logprob=-1)], [Token(text="2", logprob=-2)]]
+    assert run_scripted(method, "q", tokens).output.score == -1

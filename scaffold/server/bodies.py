@@ -189,7 +189,10 @@ class Turn(BaseModel):
         default=None, validation_alias=AliasChoices("reasoning_content", "reasoning")
     )
     reasoning_details: Any = None
+    reasoning_items: Any = None
+    thinking_parts: Any = None
     extra_content: Any = None
+    phase: str | None = None
 
     def message(self) -> Message:
         role = "system" if self.role == "developer" else self.role

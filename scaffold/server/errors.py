@@ -8,6 +8,7 @@ from starlette.responses import Response
 from scaffold.core.base.errors import (
     BudgetExceeded,
     ConfigError,
+    CostLimitReached,
     RequestCancelled,
     ScaffoldError,
     describe,
@@ -20,6 +21,7 @@ _HEADERS = {
     408: {"Connection": "close"},
     429: {"Retry-After": "1"},
 }
+_NO_QUOTA = "insufficient_quota"
 _LONGEST_MESSAGE = 1000  # A message may quote the request.
 
 
@@ -30,11 +32,14 @@ class ApiError(Exception):
         super().__init__(message)
         self.status = status
         kind = _TYPES.get(status, "invalid_request_error" if status < 500 else "server_error")
+        self._headers = _HEADERS.get(status)
+        if code == _NO_QUOTA:  # Waiting does not help, and this header tells OpenAI's clients so.
+            kind, self._headers = code, {"X-Should-Retry": "false"}
         error = {"message": message[:_LONGEST_MESSAGE], "type": kind, "param": param, "code": code}
         self.body: dict[str, Any] = {"error": error}
 
     def response(self) -> Response:
-        return Response(dump(self.body), self.status, _HEADERS.get(self.status), "application/json")
+        return Response(dump(self.body), self.status, self._headers, "application/json")
 
 
 def as_api_error(error: BaseException) -> ApiError:
@@ -43,6 +48,9 @@ def as_api_error(error: BaseException) -> ApiError:
             return error
         case ConfigError() | BudgetExceeded():
             return ApiError(400, describe(error))
+        case CostLimitReached():
+            message = "The server has spent its --max-cost. Its operator must restart it."
+            return ApiError(429, message, code=_NO_QUOTA)
         case TimeoutError():
             return ApiError(504, describe(error), code="timeout")
         case RequestCancelled():

@@ -27,6 +27,7 @@ class Metrics:
         self.refused = Counter("refused_requests", "Requests not admitted.", ["status"], **common)
         self._ended = Counter("requests", "Requests that ended.", ["model", "status"], **common)
         self._tokens = Counter("tokens", "Tokens of whole trees.", ["model", "kind"], **common)
+        self._cost = Counter("cost", "What the calls cost, given prices.", ["model"], **common)
         self._seconds = Histogram(
             "request_seconds", "Time, queue included.", ["model"], buckets=_SECONDS, **common
         )
@@ -36,8 +37,10 @@ class Metrics:
     def record(self, model: str, status: int, seconds: float, usage: Usage) -> None:
         self._ended.labels(model, status).inc()
         self._seconds.labels(model).observe(seconds)
-        for kind in ("prompt", "cached", "completion"):
+        for kind in ("prompt", "cached", "completion", "reasoning"):
             self._tokens.labels(model, kind).inc(getattr(usage, f"{kind}_tokens"))
+        if usage.cost is not None:
+            self._cost.labels(model).inc(usage.cost)
 
     def render(self) -> bytes:
         return generate_latest(self._registry)

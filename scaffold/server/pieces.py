@@ -60,6 +60,8 @@ class Reader:
         piece.text = piece.text[self._text :]
         piece.reasoning = piece.reasoning[self._reasoning :]
         piece.tokens = piece.tokens[self._tokens :]
+        if self._reasoning:  # The host's own spelling of the thought would send it a second time.
+            piece.provider_fields.pop("reasoning_content", None)
         return piece
 
     def _read(self, output: Any) -> Piece:
@@ -75,7 +77,7 @@ class Reader:
         if isinstance(generation, Generation):
             piece.reasoning = generation.reasoning or ""
             piece.calls = generation.tool_calls
-            piece.provider_fields = generation.provider_fields or {}
+            piece.provider_fields = dict(generation.provider_fields or {})
             if generation.finish_reason == "length":
                 piece.finish_reason = "length"
             if generation.text == piece.text:  # Else the method has rewritten it.
@@ -103,17 +105,27 @@ def _hand_over_calls(piece: Piece, body: ChatBody) -> None:
         piece.finish_reason = "tool_calls"
 
 
-def logprob_entries(tokens: list[Token]) -> list[Json]:
-    """The form of the chat and Responses routes. A split character comes with its last token."""
-    return [
-        {**_entry(token), "top_logprobs": [*map(_entry, token.top_logprobs)]} for token in tokens
-    ]
+def logprob_entries(tokens: list[Token], *, unknown_bytes: list[int] | None) -> list[Json]:
+    """The form of the chat and Responses routes.
 
+    A character that is split over several tokens comes with the last, so the bytes join to the
+    text. An alternative that is part of a character has lost its bytes, and gets `unknown_bytes`.
+    """
 
-def _entry(token: Token) -> Json:
-    spelling = mend(token.text).encode()
-    return {"token": token.text, "logprob": finite_logprob(token), "bytes": [*spelling]}
+    def entry(token: Token, is_known: bool = True) -> Json:
+        spelling = [*mend(token.text).encode()] if is_known else unknown_bytes
+        return {"token": token.text, "logprob": finite_logprob(token), "bytes": spelling}
+
+    def alternatives(token: Token) -> list[Json]:
+        return [entry(other, "\ufffd" not in other.text) for other in token.top_logprobs]
+
+    return [{**entry(token), "top_logprobs": alternatives(token)} for token in tokens]
 
 
 def finite_logprob(token: Token) -> float | None:
     return None if token.logprob is None else max(_IMPOSSIBLE, token.logprob)
+
+
+def cost_field(usage: Usage) -> Json:
+    """OpenRouter's addition to `usage`."""
+    return {} if usage.cost is None else {"cost": usage.cost}

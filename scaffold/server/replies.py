@@ -10,7 +10,7 @@ from scaffold.core.contracts.tokens import Token
 from scaffold.core.contracts.tools import assistant_turn
 from scaffold.server.bodies import Body
 from scaffold.server.errors import ApiError
-from scaffold.server.pieces import Piece, Reader, Step, finite_logprob, logprob_entries
+from scaffold.server.pieces import Piece, Reader, Step, cost_field, finite_logprob, logprob_entries
 from scaffold.server.wire import Json, dump
 
 _DONE = b"data: [DONE]\n\n"
@@ -100,11 +100,12 @@ class CompletionReply:
         return choice
 
     def _message(self, piece: Piece) -> Json:
-        message = piece.provider_fields | assistant_turn(piece.text, piece.calls)
+        message = assistant_turn(piece.text, piece.calls)
         if piece.calls and not piece.text:
             message["content"] = None
         if piece.reasoning:
             message["reasoning_content"] = piece.reasoning
+        message |= piece.provider_fields
         if self._body.stream:
             del message["role"]  # Clients join the strings of the deltas.
             for index, call in enumerate(message.get("tool_calls", ())):
@@ -113,7 +114,7 @@ class CompletionReply:
 
     def _logprobs(self, index: int, tokens: list[Token]) -> Json:
         if self._body.is_chat:
-            return {"content": logprob_entries(tokens)}
+            return {"content": logprob_entries(tokens, unknown_bytes=None)}
         offsets = []
         for token in tokens:
             offsets.append(self._offsets[index])
@@ -146,4 +147,4 @@ def _usage(usage: Usage) -> Json:
         "total_tokens": usage.prompt_tokens + usage.completion_tokens,
         "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
         "completion_tokens_details": {"reasoning_tokens": usage.reasoning_tokens},
-    }
+    } | cost_field(usage)

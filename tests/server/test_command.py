@@ -8,6 +8,7 @@ import sys
 from contextlib import closing
 from pathlib import Path
 
+import openai
 import pytest
 
 from scaffold.cli.main import main
@@ -71,6 +72,17 @@ def test_serves_the_methods_named_and_drains(start, tmp_path):
     log = process.stderr.read()
     assert 'mine.py", line 3' in log
     assert log.endswith("AssertionError: \\x1b[2J\n")
+
+
+def test_replies_show_their_cost_until_the_limit_is_spent(start):
+    _, site, _ = start("--prices=input=0,output=1000000", "--max-cost=3")
+    assert (site.chat("ab").usage.cost, site.respond("cd").usage.cost) == (2, 2)
+    patient = site.client.with_options(max_retries=3)
+    with pytest.raises(openai.RateLimitError, match="--max-cost") as refused:
+        patient.responses.create(model="sample", input="ef")
+    assert refused.value.code == "insufficient_quota"
+    eventually(lambda: site.metric("active_requests") == 0)
+    assert (site.metric("cost_total"), site.metric("requests_total", status="429")) == (4, 1)
 
 
 def test_a_key_from_dotenv_is_asked_for_but_admits_no_web_page(start, tmp_path, monkeypatch):

@@ -107,6 +107,48 @@ def test_what_the_engine_refuses_is_a_400(site, stream):
         site.chat("Hi", response_format=schema, stream=stream)
 
 
+@pytest.mark.parametrize("stream", [False, True])
+def test_the_tokens_bytes_spell_the_text(site, stream):
+    shape = {"name": "x", "schema": {"const": "ok 🦜"}}
+    format_ = {"type": "json_schema", "json_schema": shape}
+    chat = site.chat("Hi", response_format=format_, logprobs=True, stream=stream)
+    scores = [chunk.choices[0].logprobs for chunk in (chat if stream else [chat])]
+    from_chat = [token for each in scores if each for token in each.content]
+    reply = site.respond(
+        "Hi", text={"format": {"type": "json_schema", **shape}}, top_logprobs=1, stream=stream
+    )
+    [message] = (list(reply)[-1].response if stream else reply).output
+    for tokens in (from_chat, message.content[0].logprobs):
+        assert b"".join(bytes(token.bytes) for token in tokens).decode() == '"ok 🦜"'
+        assert len(tokens) >= len('"ok 🦜"'.encode())
+
+
+def test_a_seed_of_minus_one_is_a_fresh_seed(site):
+    def texts(seed):
+        replies = (site.chat("Hi", seed=seed, max_tokens=12) for _ in range(3))
+        return {reply.choices[0].message.content for reply in replies}
+
+    assert (len(texts(1)), len(texts(-1))) == (1, 3)
+
+
+@pytest.mark.parametrize("name", ["sample", "best"])
+def test_a_response_is_the_chats_answer_and_says_when_it_was_cut(site, name):
+    chat = site.chat("Hi", name, seed=2, max_tokens=6)
+    fields = {"max_output_tokens": 6, "extra_body": {"seed": 2}}
+    *_, last = site.respond("Hi", name, stream=True, **fields)
+    assert last.type == "response.incomplete"
+    for reply in (site.respond("Hi", name, **fields), last.response):
+        assert reply.output_text == chat.choices[0].message.content
+        assert reply.usage.total_tokens == chat.usage.total_tokens
+        assert (reply.status, reply.output[-1].status) == ("incomplete", "incomplete")
+        assert reply.incomplete_details.reason == "max_output_tokens"
+
+
+def test_a_local_model_refuses_an_image(site):
+    with pytest.raises(openai.BadRequestError, match="image"):
+        site.respond(user([{"type": "input_image", "image_url": "data:image/png;base64,AAAA"}]))
+
+
 def test_openai_worker_conforms(site):
     with OpenAIWorker("sample", base_url=site.url) as worker:
         report = check_worker(worker)

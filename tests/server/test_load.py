@@ -71,6 +71,7 @@ from pydantic import ValidationError
 from scaffold import ConfigError
 from scaffold.controllers import MajorityVote
 from scaffold.server.bodies import ChatBody, CompletionBody
+from scaffold.server.responses.body import ResponseBody
 
 size = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
 resource.setrlimit(resource.RLIMIT_AS, (size + 100 * 2**20,) * 2)
@@ -85,6 +86,11 @@ for kind, fields in [
     (ChatBody, {"messages": [{"role": "user", "tool_calls": many}]}),
     (ChatBody, {**chat, "tools": many}),
     (ChatBody, {**chat, "chat_template_kwargs": names}),
+    (ResponseBody, {"input": many}),
+    (ResponseBody, {"input": [{"type": "reasoning", "summary": many}]}),
+    (ResponseBody, {"input": "a", "tools": many}),
+    (ResponseBody, {"input": "a", "text": names}),
+    (ResponseBody, {"input": "a", "metadata": names}),
 ]:
     try:
         kind.model_validate(fields)
@@ -101,4 +107,4 @@ except ConfigError:
 def test_huge_values_are_refused_at_their_first_fault_under_a_cap_on_memory():
     command = [sys.executable, "-c", UNDER_A_CAP]
     done = subprocess.run(command, capture_output=True, text=True, timeout=120, check=False)
-    assert done.stdout.split() == ["2", "2", *"1" * 7], done.stderr
+    assert done.stdout.split() == ["2", "2", *"1" * 12], done.stderr

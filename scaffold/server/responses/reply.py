@@ -14,7 +14,7 @@ from scaffold.core.contracts.tokens import Token
 from scaffold.core.contracts.tools import to_json
 from scaffold.server.bodies import ChatBody
 from scaffold.server.errors import ApiError
-from scaffold.server.pieces import Piece, Reader, Step, logprob_entries
+from scaffold.server.pieces import Piece, Reader, Step, cost_field, logprob_entries
 from scaffold.server.responses.items import HostFields
 from scaffold.server.responses.store import item_id
 from scaffold.server.wire import Json, dump
@@ -119,7 +119,8 @@ class ResponseReply:
 
     def _say(self, text: str) -> None:
         item = self._enter("message", "msg", role="assistant", content=[])
-        entries = logprob_entries(_spelling(text, self._tokens)) if self._body.logprobs else []
+        tokens = _spelling(text, self._tokens) if self._body.logprobs else []
+        entries = logprob_entries(tokens, unknown_bytes=[])
         self._tokens = []
         part = {"type": "output_text", "text": "", "annotations": [], "logprobs": []}
         self._add_text(item, part, text, logprobs=entries)
@@ -197,4 +198,4 @@ def _usage(usage: Usage) -> Json:
         "output_tokens": usage.completion_tokens,
         "output_tokens_details": {"reasoning_tokens": usage.reasoning_tokens},
         "total_tokens": usage.prompt_tokens + usage.completion_tokens,
-    }
+    } | cost_field(usage)

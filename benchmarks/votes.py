@@ -1,10 +1,12 @@
-"""Replay recorded samples through the scheduler: a vote beside an adaptive vote.
+"""Replay recorded samples through the voting methods: the points lost beside the tokens saved.
 
-    python benchmarks/votes.py votes.jsonl [more.jsonl ...]
-    python benchmarks/votes.py --growth
+    python -m benchmarks.votes votes.jsonl [more.jsonl ...]
+    python -m benchmarks.votes --growth
 
 Each line of a file is a problem: `gold_answer`, and `all_answers`, a list of `[answer, tokens]`.
-Answers are compared as exact strings, the empty one included.
+Answers are compared as exact strings, and an empty one abstains. Every figure is a mean over
+shuffles of each problem's samples, and all methods get the same shuffles. `--shuffles 0` keeps the
+order of the file.
 
 `--growth` times votes in which every answer differs, at two sizes.
 """
@@ -13,46 +15,108 @@ import argparse
 import itertools
 import json
 import operator
+import random
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from statistics import fmean, median
-from typing import Any
+from types import GeneratorType
+from typing import Any, NamedTuple
 
 import psutil
 
-from scaffold import Controller, Generation, GenerationTask, ScaffoldingLlm, Usage
-from scaffold.controllers import AdaptiveVote, MajorityVote
+from scaffold import (
+    Controller,
+    Generation,
+    GenerationTask,
+    ScaffoldingLlm,
+    ScaffoldingOutput,
+    Steps,
+    Usage,
+)
+from scaffold.controllers import AdaptiveVote, Cascade, LeadVote, MajorityVote
+from scaffold.controllers.base.relay import relay
+from scaffold.testing import run_scripted
 from scaffold.workers import FunctionWorker
 
 
-def replay(method: Controller, problems: list[Any]) -> tuple[int, float, int]:
-    """The problems solved, the mean of the samples that the worker handed out, and their tokens."""
-    samples = [iter(problem["all_answers"]) for problem in problems]
-    drawn = []
-
-    async def recorded(task: GenerationTask) -> Generation:
-        answer, tokens = next(samples[int(str(task.prompt))])
-        drawn.append(tokens)
-        return Generation(text=answer, usage=Usage(completion_tokens=tokens))
-
-    with ScaffoldingLlm(method, FunctionWorker(recorded)) as llm:
-        results = llm.generate(map(str, range(len(problems))), progress=False)
-    answers = (result.output.answer for result in results)
-    solved = sum(map(operator.eq, answers, (problem["gold_answer"] for problem in problems)))
-    return solved, len(drawn) / len(problems), sum(drawn)
+class Problem(NamedTuple):
+    gold: str
+    samples: list[ScaffoldingOutput]
 
 
-def report(path: Path, n: int) -> str:
-    problems = [json.loads(line) for line in path.read_text("utf-8").splitlines() if line.strip()]
-    if any(len(problem["all_answers"]) < n for problem in problems):
+class Score(NamedTuple):
+    """Of one problem, or the mean of many."""
+
+    right: float
+    samples: float
+    waves: float
+    tokens: float
+
+
+def recorded(samples: Iterator[ScaffoldingOutput]) -> Steps[ScaffoldingOutput]:
+    """The `inner` of every method. Its prompt is the problem's samples."""
+    yield from ()
+    return next(samples)
+
+
+def methods(n: int) -> dict[str, Controller]:
+    """The first is the baseline. A vote's samples all run at once, so none stops early here."""
+
+    def vote(n: int) -> MajorityVote:
+        return MajorityVote(recorded, n=n, same=operator.eq, early_stop=False)
+
+    few, half = min(8, n), min(32, n)
+    return {
+        f"MajorityVote(n={n})": vote(n),
+        "Sample()": vote(1),
+        f"MajorityVote(n={few})": vote(few),
+        f"AdaptiveVote(max_n={n})": AdaptiveVote(recorded, max_n=n, same=operator.eq),
+        f"LeadVote(max_n={half})": LeadVote(recorded, max_n=half, same=operator.eq),
+        f"Cascade(MajorityVote(n=2), MajorityVote(n={n - 2}))": Cascade(vote(2), vote(n - 2)),
+    }
+
+
+def replay(method: Controller, problem: Problem) -> Score:
+    left, waves = iter(problem.samples), set()
+
+    def count(work: Any, place: tuple[int, int]) -> Any:
+        if isinstance(work, GeneratorType):
+            waves.add(place[0])
+        return work
+
+    output = run_scripted(lambda prompt: relay(method(prompt), count), left, []).output
+    drawn = problem.samples[: len(problem.samples) - operator.length_hint(left)]
+    tokens = sum(each.generation.usage.completion_tokens for each in drawn if each.generation)
+    return Score(output.answer == problem.gold, len(drawn), len(waves), tokens)
+
+
+def read(path: Path, n: int) -> list[Problem]:
+    def sample(answer: str, tokens: int) -> ScaffoldingOutput:
+        generation = Generation(text=answer, usage=Usage(completion_tokens=tokens))
+        return ScaffoldingOutput(text=answer, answer=answer or None, generation=generation)
+
+    rows = [json.loads(line) for line in path.read_text("utf-8").splitlines() if line.strip()]
+    if any(len(row["all_answers"]) < n for row in rows):
         raise SystemExit(f"{path} has a problem with fewer than {n} samples. Pass a lower -n.")
-    one = fmean(a == p["gold_answer"] for p in problems for a, _ in p["all_answers"][:n])
-    exact: dict[str, Any] = {"extract": str, "same": operator.eq}
-    vote, _, all_tokens = replay(MajorityVote(n=n, early_stop=False, **exact), problems)
-    adaptive, samples, tokens = replay(AdaptiveVote(max_n=n, **exact), problems)
-    cells = [f"{one:.1%}", f"{vote}/{len(problems)}", f"{adaptive}/{len(problems)}"]
-    return f"| {path.stem} | {' | '.join(cells)} | {samples:.2f} | {all_tokens / tokens:.2f}x |"
+    return [Problem(r["gold_answer"], [sample(*each) for each in r["all_answers"]]) for r in rows]
+
+
+def report(path: Path, n: int, shuffles: int) -> Iterator[str]:
+    problems, lottery = read(path, n), random.Random(0)
+    if shuffles:
+        problems = [Problem(gold, lottery.sample(each, n)) for gold, each in problems * shuffles]
+    yield f"\n{path.stem}\n"
+    yield "| Method | Right | Points lost | Samples | Waves | Fewer tokens |\n" + "|---" * 6 + "|"
+    base = None
+    for name, method in methods(n).items():
+        scores = [replay(method, problem) for problem in problems]
+        mean = Score(*map(fmean, zip(*scores, strict=True)))
+        base = base or mean
+        yield (
+            f"| `{name}` | {mean.right:.1%} | {100 * (base.right - mean.right):.1f} "
+            f"| {mean.samples:.2f} | {mean.waves:.2f} | {base.tokens / mean.tokens:.2f}x |"
+        )
 
 
 DISTINCT: dict[str, Callable[[int], str]] = {
@@ -95,22 +159,24 @@ def growth(name: str, form: Callable[[int], str]) -> str:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description="Replay recorded samples through two votes.")
+    parser = argparse.ArgumentParser(description="Replay recorded samples through the votes.")
     parser.add_argument("files", type=Path, nargs="*")
     parser.add_argument("--growth", action="store_true", help="time votes of distinct answers")
     parser.add_argument("-n", type=int, default=64, help="the most samples of a problem")
+    parser.add_argument("--shuffles", type=int, default=200, help="0 keeps the file's order")
     args = parser.parse_args()
     if args.growth == bool(args.files):
         parser.error("give either files or --growth")
+    if args.n < 3 or args.shuffles < 0:
+        parser.error("-n is at least 3, and --shuffles at least 0")
     if args.growth:
         print("| Distinct answers | 80 | 800 | Ratio |\n" + "|---" * 4 + "|")
         for name, form in DISTINCT.items():
             print(growth(name, form))
         return
-    print(f"| File | One sample | Vote of {args.n} | Adaptive vote | Mean samples | Fewer tokens |")
-    print("|---" * 6 + "|")
     for path in args.files:
-        print(report(path, args.n))
+        for line in report(path, args.n, args.shuffles):
+            print(line, flush=True)
 
 
 if __name__ == "__main__":

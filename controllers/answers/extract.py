@@ -53,8 +53,13 @@ def extract_answer(
 
 
 def is_cut(generation: Generation) -> bool:
-    """Whether a token limit or a `stop_when` ended it, and not the model or a stop string."""
-    return generation.finish_reason in ("length", "stop_when")
+    """Whether a token limit or a `stop_when` ended it, or it ended before its answer began."""
+    return generation.finish_reason in ("length", "stop_when") or is_only_thought(generation)
+
+
+def is_only_thought(generation: Generation) -> bool:
+    """Whether a thought led to no answer, as when a stop string fired within it."""
+    return generation.reasoning is not None and not (generation.text or generation.tool_calls)
 
 
 class Stated(NamedTuple):

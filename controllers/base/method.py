@@ -4,13 +4,13 @@ import dataclasses
 import functools
 import json
 import reprlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Annotated, Any, Self
 
 from pydantic import BaseModel, ConfigDict, Field, TypeAdapter, ValidationError
 
 from scaffold import BudgetExceeded, ConfigError, Controller, Generation, ScaffoldingOutput, Steps
-from scaffold.controllers.answers.extract import extract_answer, is_cut
+from scaffold.controllers.answers.extract import extract_answer, is_cut, is_only_thought
 from scaffold.controllers.base.cuts import Exchange, as_cut, watch
 from scaffold.core.contracts.controller import check_controller
 from scaffold.core.contracts.scales import UnknownScale
@@ -19,6 +19,7 @@ Inner = Callable[..., Steps[Any]]
 Same = Callable[[Any, Any], bool]
 Outcome = ScaffoldingOutput | BaseException
 
+ROLES = ("inner", "fallback")  # The fields that hold the controllers that a method runs.
 MOST_SAMPLES = 100_000  # A method makes its branches at once, and each takes kilobytes.
 
 Count = Annotated[int, Field(ge=1)]
@@ -32,8 +33,9 @@ class Method(Controller):
     """The base of frozen dataclasses, which every request can share. It checks their fields."""
 
     def __post_init__(self) -> None:
-        if hasattr(self, "inner"):
-            check_controller("inner", self.inner)
+        for role in ROLES:
+            for part in parts_of(self, role):
+                check_controller(role, part)
         for name, adapter in _adapters(type(self)).items():
             try:
                 adapter.validate_python(value := getattr(self, name))
@@ -60,7 +62,28 @@ class Method(Controller):
 def _nested_width(method: object) -> int:
     if not isinstance(method, Method):
         return 1
-    return method._width * _nested_width(getattr(method, "inner", None))
+    return method._width * max(map(_nested_width, parts_of(method)), default=1)
+
+
+def parts_of(method: object, *roles: str) -> list[Any]:
+    """The controllers that a method runs, in any of its roles or in those named."""
+    values = [getattr(method, role) for role in roles or ROLES if hasattr(method, role)]
+    return [part for value in values for part in (value if isinstance(value, tuple) else [value])]
+
+
+def nested_in(method: object) -> Iterator[Any]:
+    """The method, and every controller within it."""
+    yield method
+    for part in parts_of(method):
+        yield from nested_in(part)
+
+
+def replace_parts(method: Any, change: Callable[[Any], Any], **fields: Any) -> Any:
+    """A copy of a built-in method, with a change to each controller that it runs."""
+    for role in ROLES:
+        if (value := getattr(method, role, None)) is not None:
+            fields[role] = tuple(map(change, value)) if isinstance(value, tuple) else change(value)
+    return dataclasses.replace(method, **fields)
 
 
 def _widths(method: Any) -> list[str]:
@@ -78,11 +101,13 @@ def _adapters(method: Any) -> dict[str, TypeAdapter[Any]]:
 
 
 def sampling_of(inner: object, kwargs: Mapping[str, Any]) -> dict[str, Any]:
-    """The fields that a call of `inner` will sample with, as far as built-in methods show them."""
-    while hasattr(inner, "inner"):
-        inner = inner.inner
-    own = getattr(inner, "sampling", None) if isinstance(inner, Method) else None
-    return {**(own or {}), **{name: value for name, value in kwargs.items() if value is not None}}
+    """The fields that all samples of a call will have, as far as built-in methods show them."""
+    if parts := parts_of(inner):
+        own, *rest = (sampling_of(part, {}) for part in parts)
+        own = {k: v for k, v in own.items() if all(other.get(k) == v for other in rest)}
+    else:
+        own = getattr(inner, "sampling", {}) if isinstance(inner, Method) else {}
+    return {**own, **{name: value for name, value in kwargs.items() if value is not None}}
 
 
 def output_of(steps: Steps[Any], schema: Any = None) -> Steps[ScaffoldingOutput]:
@@ -121,7 +146,8 @@ def as_output(
         generation = (generation or Generation(text=text)).model_copy(update=ending)
     fields: dict[str, Any] = {"answer": _answer(cut or text, schema), "generation": generation}
     if generation is not None:
-        fields["cut_short"] = int(generation.finish_reason == "length")
+        has_no_end = generation.finish_reason == "stop" and is_only_thought(generation)
+        fields["cut_short"] = int(generation.finish_reason == "length" or has_no_end)
         fields["budget_exceeded"] = generation.budget_exceeded
     if isinstance(value, ScaffoldingOutput):
         own = value.model_fields_set - {"generation"}

@@ -116,8 +116,20 @@ class Tally:
             return Result(leader.members, _share(polls), is_prose=True)
         return Result(replies, _share(polls[:-1]), is_prose=True)
 
+    def vote(self, outcomes: Sequence[Outcome]) -> Steps[ScaffoldingOutput]:
+        """Count all the samples, and conclude."""
+        for outcome in outcomes:
+            yield from self.add(outcome)
+        return self.conclude(outcomes)
+
     def conclude(self, outcomes: Sequence[Outcome], **facts: Any) -> ScaffoldingOutput:
-        """The first whole sample that won the vote. Of prose, the one that agrees most.
+        winner, confidence = self.winner(outcomes, **facts)
+        return conclude(winner, outcomes, confidence=confidence)
+
+    def winner(
+        self, outcomes: Sequence[Outcome], **facts: Any
+    ) -> tuple[ScaffoldingOutput, float | None]:
+        """The first whole sample that won, or of prose the one that agrees most, and its share.
 
         The count goes into the trace, with the `facts` that explain it.
         """
@@ -133,7 +145,7 @@ class Tally:
                 for sample, score in zip(samples, scores, strict=True)
             ] + (counts if self.actions in self.deciding() else [])
         note("Vote", tally=counts, samples=outcomes, chosen=samples[best], **facts)
-        return conclude(samples[best], outcomes, confidence=result.confidence)
+        return samples[best], result.confidence
 
     def counts(self) -> list[dict[str, Any]]:
         """The groups, in the form that the viewer draws."""

@@ -4,19 +4,20 @@ import dataclasses
 import json
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from operator import attrgetter
 from typing import Any
 
 from scaffold import ConfigError
 from scaffold.cli.options import Options
 from scaffold.cli.user_code import is_file, own_controller, takes_n
-from scaffold.controllers import ToolUse, registry
-from scaffold.controllers.base.method import sampling_of
+from scaffold.controllers import Sample, ToolUse, registry
+from scaffold.controllers.base.method import ROLES, nested_in, sampling_of
 from scaffold.core.contracts.controller import AnyController
 from scaffold.core.contracts.tasks import GenerationTask, check_sampling
 
 _HOW_IT_SAMPLES = {
     "temperature", "top_p", "top_k", "min_p", "presence_penalty", "frequency_penalty",
-    "repetition_penalty", "logprobs",
+    "repetition_penalty", "logprobs", "optional",
 }  # fmt: skip
 
 
@@ -38,8 +39,9 @@ class Method:
     @property
     def width(self) -> int | None:
         """-n, or what it came to when it was not given."""
-        name = "n" if is_file(self.spec) else registry.width_of(self.spec)
-        width = self.n or getattr(self.controller, name or "n", None)
+        name = None if is_file(self.spec) else registry.width_of(self.spec, self.options.settings)
+        own = attrgetter(name)(self.controller) if name else getattr(self.controller, "n", None)
+        width = self.n or own
         return width if isinstance(width, int) else None
 
     @property
@@ -54,8 +56,9 @@ class Method:
         if tag == "reward":
             return registry.needs_reward(self.controller)
         if tag in self.options.tool_servers:
-            return _calls_tools(self.controller)
-        return tag in list(self.options.settings.values())
+            return any(isinstance(each, ToolUse) for each in nested_in(self.controller))
+        values = self.options.settings.values()
+        return any(tag in (value if isinstance(value, list) else [value]) for value in values)
 
 
 def one_method(options: Options, spec: str, n: int | None) -> Method:
@@ -70,7 +73,7 @@ def several_methods(options: Options, specs: Iterable[str], widths: Sequence[int
     methods = []
     for name, spec in named.items():
         own = _options_for(name, named, options)
-        varies = widths and _has_width(spec) and "n" not in own.settings
+        varies = widths and _takes_width(spec, own.settings)
         methods += [build_method(own, name, spec, n) for n in (widths if varies else [None])]
     if max(widths, default=1) > 1 and all(method.n is None for method in methods):
         raise ConfigError(
@@ -93,7 +96,10 @@ def greedy_beside(options: Options, methods: Sequence[Method]) -> Method:
         and all(other.get(name) == value for other in rest)
     ]
     own = dataclasses.replace(options, temperature=0.0, option=shared)
-    return build_method(own, "greedy", "sample", None)
+    method = build_method(own, "greedy", "sample", None)
+    # Not an option, which would be a changed setting to every stored evaluation.
+    sampling = sampling_of(method.controller, {"optional": ("temperature",)})
+    return dataclasses.replace(method, controller=Sample(**sampling))
 
 
 def build_method(options: Options, name: str, spec: str, n: int | None) -> Method:
@@ -119,26 +125,17 @@ def _built_in(options: Options, name: str, n: int | None) -> AnyController:
     settings = options.settings
     if options.reward_model is not None and registry.takes_scorer(name):
         settings.setdefault("scorer", "reward")
-    if (option := _tools_option(name, settings)) is not None:
+    for option in _tools_options(name, settings):
         if not options.mcp:
             raise ConfigError(
                 "The method tools has no tools. Name a server with --mcp COMMAND or --mcp URL, "
                 "or a ToolUse(tools=[...]) of your own with --method file.py:name."
             )
         settings.setdefault(option, list(options.tool_servers))
-    sampling = options.sampling | _take_task_fields(name, settings)
-    built = registry.build_method(name, n=n, sampling=sampling, options=settings)
+    built = registry.build_method(name, n=n, sampling=options.sampling, options=settings)
     if options.reward_model is None and registry.needs_reward(built):
         raise ConfigError(f"{name} scores with a reward model. Name one with --reward-model.")
     return built
-
-
-def _take_task_fields(name: str, settings: dict[str, Any]) -> dict[str, Any]:
-    """Take out options such as `raw` that are not the method's own, and so are for its samples."""
-    method: Any = registry.METHODS[name]
-    own = {field.name for field in dataclasses.fields(method)}
-    names = [key for key in settings if key in GenerationTask.model_fields and key not in own]
-    return {key: settings.pop(key) for key in names}
 
 
 def _by_name(specs: Iterable[str]) -> dict[str, str]:
@@ -160,10 +157,12 @@ def _options_for(name: str, names: Iterable[str], options: Options) -> Options:
     return dataclasses.replace(options, option=common + own)
 
 
-def _has_width(spec: str) -> bool:
+def _takes_width(spec: str, settings: Mapping[str, Any]) -> bool:
+    """Whether the method has a width that no option has set."""
     if is_file(spec):
-        return takes_n(spec)
-    return spec in registry.METHODS and registry.width_of(spec) is not None
+        return takes_n(spec) and "n" not in settings
+    width = registry.width_of(spec, settings) if spec in registry.METHODS else None
+    return width is not None and width not in settings
 
 
 def _check_workers_are_used(options: Options, methods: Sequence[Method]) -> None:
@@ -184,16 +183,7 @@ def _check_workers_are_used(options: Options, methods: Sequence[Method]) -> None
         )
 
 
-def _tools_option(name: str, settings: Mapping[str, Any]) -> str | None:
-    """The option that gives `ToolUse` its tools, however deep it is nested."""
-    path = ""
-    while name != "tools":
-        if f"{path}inner" not in settings:
-            return None
-        name, path = settings[f"{path}inner"], f"{path}inner."
-    return f"{path}tools"
-
-
-def _calls_tools(controller: object) -> bool:
-    inner = getattr(controller, "inner", None)
-    return isinstance(controller, ToolUse) or (inner is not None and _calls_tools(inner))
+def _tools_options(name: str, settings: Mapping[str, Any]) -> list[str]:
+    """The options that give each `ToolUse` its tools, however deep it is nested."""
+    parts = [key for key in settings if key.rpartition(".")[2] in ROLES]
+    return ["tools"] * (name == "tools") + [f"{k}.tools" for k in parts if settings[k] == "tools"]

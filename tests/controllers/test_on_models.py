@@ -16,6 +16,9 @@ SMALL = {
     "adaptive-vote": {"max_n": 5},
     "lead-vote": {"max_n": 4},
     "best-of-n": {"n": 3},
+    "select": {"n": 3, "sampling.max_tokens": 24},
+    "aggregate": {"n": 2, "k": 2, "rounds": 2},
+    "cascade": {"fallback.n": 2},
     "beam": STEPS,
     "dvts": STEPS,
     "particle-filter": STEPS,
@@ -57,6 +60,25 @@ def test_every_method_runs_on_smollm2(smol):
             assert result.text.strip(), name
             assert result.output.failed == 0, name
             assert result.output.generation.usage.completion_tokens <= 10, name
+
+
+@pytest.mark.parametrize("name", ["lead-vote", "select", "aggregate", "cascade"])
+def test_a_method_keeps_to_its_seed_and_resumes_with_no_call(smol, tmp_path, name):
+    method = build_method(name, sampling={"max_tokens": 16, "stop": "."}, options=SMALL[name])
+
+    def run(**options):
+        before = smol.stats().generated_tokens
+        with serve(method, smol, **options) as llm:
+            result = llm.generate("Name a colour.")
+        tasks = [node.task for node in result.trace.walk() if isinstance(node.task, GenerationTask)]
+        return result.text, tasks, smol.stats().generated_tokens - before
+
+    text, tasks, spent = run(journal=tmp_path / "journal")
+    assert spent
+    assert run(journal=tmp_path / "journal") == (text, tasks, 0)
+    assert run()[:2] == (text, tasks)
+    if name in ("select", "aggregate"):
+        assert "Solution 1:" in tasks[-1].prompt
 
 
 @pytest.mark.parametrize("budget", [3, 17])

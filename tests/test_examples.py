@@ -42,3 +42,11 @@ def test_custom_worker(run_example):
 def test_async_streaming(run_example):
     printed = run_example("async_streaming.py")
     assert re.search(r"blue\?\n\w.+Paris.+Tokyo", printed, re.S)
+
+
+def test_trtllm_style(run_example):
+    text, tokens = re.fullmatch(
+        r"(.+)\nAnswer: .* \((\d+) tokens\)\n", run_example("trtllm_style.py"), re.S
+    ).groups()
+    assert "So the answer is \\boxed{" in text
+    assert 12 <= int(tokens) <= 6 * (16 + 6)  # Six thoughts, and an answer to each.

@@ -1,0 +1,95 @@
+"""Controllers that yield lists of tasks, and read the results from those tasks."""
+
+import copy
+import reprlib
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import closing
+from functools import cached_property
+from types import GeneratorType
+from typing import Any, Self
+
+from scaffold import ConfigError, Steps
+from scaffold.trtllm.tasks import GenerationTask
+
+
+class Controller:
+    """Subclass this, and write `process`. Each request gets its own `clone`."""
+
+    @cached_property  # Not set in `__init__`, which many subclasses never call.
+    def task_collections(self) -> dict[str, Any]:
+        return {}
+
+    def clone(self) -> Self:
+        return copy.deepcopy(self)
+
+    def generate(self, prompt: str, **kwargs: Any) -> Steps[Any]:
+        """Process one task made from the prompt, and return its output."""
+        task = GenerationTask.create_from_prompt(prompt)
+        yield from steps_of(self, [task], kwargs)
+        return task.create_scaffolding_output()
+
+    def process(self, tasks: list[Any], *args: Any, **kwargs: Any) -> Steps[Any]:
+        """Yield lists of tasks and `ParallelProcess`es, and leave the results in `tasks`."""
+        raise NotImplementedError(f"{type(self).__name__} must define process(tasks, **kwargs).")
+
+
+class ParallelProcess:
+    """Yield this to run each controller's `process` at once, on its own tasks and arguments."""
+
+    def __init__(
+        self,
+        controllers: Sequence[Controller],
+        tasks_list: Sequence[list[Any]],
+        kwargs_list: Sequence[Mapping[str, Any]],
+    ) -> None:
+        if not len(controllers) == len(tasks_list) == len(kwargs_list):
+            raise ConfigError(
+                "ParallelProcess needs a list of tasks and a dict of arguments for each "
+                f"controller. It got {len(controllers)} controllers, {len(tasks_list)} lists "
+                f"and {len(kwargs_list)} dicts."
+            )
+        self.sub_gens = list(map(steps_of, controllers, tasks_list, kwargs_list))
+
+
+class Attempts(ParallelProcess):
+    """Its branches fail alone. The yield gives each branch's exception or its return value."""
+
+
+def steps_of(controller: Controller, tasks: list[Any], kwargs: Mapping[str, Any]) -> Steps[Any]:
+    return checked(controller.process(tasks, **kwargs), f"{type(controller).__name__}.process")
+
+
+def checked(steps: object, name: str) -> Steps[Any]:
+    if not isinstance(steps, GeneratorType):
+        raise ConfigError(
+            f"{name} returned {reprlib.repr(steps)} without yielding. It must be a generator: "
+            "write `yield tasks`, or `yield from inner.process(tasks)`."
+        )
+    return steps
+
+
+def relay(steps: Steps[Any], carry_out: Callable[[Any], Steps[Any]]) -> Steps[Any]:
+    """Like `yield from steps`, but with `carry_out(item)` in the place of each yielded item."""
+
+    def relayed() -> Steps[Any]:
+        resume: Callable[[Any], Any] = steps.send
+        outcome = None
+        with closing(steps):
+            while True:
+                try:
+                    item = resume(outcome)
+                except StopIteration as stop:
+                    return stop.value
+                try:
+                    resume, outcome = steps.send, (yield from carry_out(item))
+                except Exception as error:
+                    resume, outcome = steps.throw, error
+
+    return named_like(steps, relayed())
+
+
+def named_like(model: Any, steps: Any) -> Steps[Any]:
+    """A trace shows a branch under its generator's name, which should be the user's."""
+    steps.__qualname__ = model.__qualname__
+    named: Steps[Any] = steps
+    return named

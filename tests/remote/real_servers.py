@@ -14,24 +14,27 @@ import httpx2
 import psutil
 import pytest
 
-LLAMA_CPP = "llama.cpp=9222=cpu*"
-LLAMA_HOME = Path(__file__).parents[2] / ".venv" / "llama"
+VENV = Path(__file__).parents[2] / ".venv"
 
 
-def find_llama_server():
-    """From LLAMA_SERVER or PATH, or else conda-forge's build, which is installed once."""
-    installed = LLAMA_HOME / "bin" / "llama-server"
-    if found := os.environ.get("LLAMA_SERVER") or shutil.which("llama-server"):
+def find_program(name, variable, package, folder):
+    """From the variable or PATH, or else conda-forge's build, which is installed once."""
+    installed = VENV / folder / "bin" / name
+    if found := os.environ.get(variable) or shutil.which(name):
         return found
     why = "there is no micromamba to install it with"
     if not installed.exists() and shutil.which("micromamba"):
-        command = ["micromamba", "create", "-yq", "-p", LLAMA_HOME, "-c", "conda-forge", LLAMA_CPP]
+        command = ["micromamba", "create", "-yq", "-p", VENV / folder, "-c", "conda-forge", package]
         done = subprocess.run(command, capture_output=True, text=True, check=False)
         why = f"micromamba could not install it: {done.stderr.strip()[-500:]}"
     if installed.exists():
         return str(installed)
     give_up = pytest.fail if os.environ.get("CI") else pytest.skip
-    return give_up(f"llama-server is not on PATH or in LLAMA_SERVER, and {why}")
+    return give_up(f"{name} is not on PATH or in {variable}, and {why}")
+
+
+def find_llama_server():
+    return find_program("llama-server", "LLAMA_SERVER", "llama.cpp=9222=cpu*", "llama")
 
 
 def free_port():
@@ -40,23 +43,28 @@ def free_port():
 
 
 class Server(contextlib.AbstractContextManager):
+    health = "/health"
+
     def __init__(self, command, port=None, **environment):
         self.port = port or free_port()
         self.url = f"http://127.0.0.1:{self.port}/v1"
         self._log = tempfile.TemporaryFile()  # noqa: SIM115
         self._process = psutil.Popen(
-            [*map(str, command), "--host", "127.0.0.1", "--port", str(self.port)],
+            [*map(str, command), *self.address_flags()],
             env=os.environ | environment,
             stdout=self._log,
             stderr=self._log,
         )
+
+    def address_flags(self):
+        return ["--host", "127.0.0.1", "--port", str(self.port)]
 
     def __enter__(self):
         deadline = time.monotonic() + 180
         with httpx2.Client(trust_env=False) as client:
             while self._process.poll() is None and time.monotonic() < deadline:
                 with contextlib.suppress(httpx2.HTTPError):
-                    if client.get(f"http://127.0.0.1:{self.port}/health").is_success:
+                    if client.get(f"http://127.0.0.1:{self.port}{self.health}").is_success:
                         return self
                 time.sleep(0.05)
         self._log.seek(0)

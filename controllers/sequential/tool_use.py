@@ -12,23 +12,24 @@ from scaffold import (
     BudgetExceeded,
     CallTask,
     ConfigError,
+    Generation,
     GenerationTask,
     ScaffoldingOutput,
     Steps,
     ToolCall,
     ToolCallTask,
     ToolListTask,
+    note,
     run,
     run_parallel,
 )
-from scaffold.controllers.base.method import Count, Inner, Method, output_of
+from scaffold.controllers.base.method import Count, Inner, Method, output_of, sampling_of
 from scaffold.controllers.base.sample import Sample
 from scaffold.core.base.errors import check_seconds, describe
-from scaffold.core.contracts.tasks import Tag
+from scaffold.core.contracts.tasks import Message, Tag, current_defaults
 from scaffold.core.contracts.tools import (
     FunctionTool,
     Schema,
-    assistant_turn,
     check_arguments,
     tools_by_name,
 )
@@ -40,8 +41,8 @@ Source = Callable[..., Any] | Tag
 class ToolUse(Method):
     """Lets the model call tools. A turn's calls run at once, and their errors go to the model.
 
-    The output is the last turn, and its `candidates` are all the turns. `cut_short` is 1 if the
-    turn limit or the token budget ended the chat.
+    The output is the last turn. Its `candidates` are all the turns, and its `messages` the whole
+    conversation. `cut_short` is 1 if the turn limit or the token budget ended the chat.
 
     Args:
         inner: Writes each turn, given the chat and `tools`.
@@ -70,6 +71,17 @@ class ToolUse(Method):
         box = _Toolbox(kwargs.get("data"))
         yield from box.fill(_read_sources(kwargs.pop("tools", None) or self.tools))
         chat = GenerationTask(prompt=prompt).messages
+        system = _system_turn(sampling_of(self.inner, kwargs))
+        try:
+            output = yield from self._converse(chat, box, kwargs)
+        finally:
+            note("Conversation", messages=system + chat)
+        return output.model_copy(update={"messages": system + chat})
+
+    def _converse(
+        self, chat: list[Message], box: "_Toolbox", kwargs: dict[str, Any]
+    ) -> Steps[ScaffoldingOutput]:
+        """Adds each turn and each result to `chat`."""
         turns: list[ScaffoldingOutput] = []
         while True:
             # The last turn has no tools, so that a model which would go on calling them answers.
@@ -83,25 +95,35 @@ class ToolUse(Method):
                     raise
                 return _conclude(turns, cut_short=1, budget_exceeded=True)
             turns.append(turn)
+            reply = _as_reply(turn, len(turns))
+            chat.append(reply.message)
             if is_last:
                 return _conclude(turns, cut_short=1)
-            calls = [
-                call.model_copy(update={"id": call.id or f"call{len(turns):03}{index:02}"})
-                for index, call in enumerate(_calls_of(turns[-1]))
-            ]
-            if not calls:
+            if not reply.tool_calls:
                 return _conclude(turns)
 
             results = yield from run_parallel(
-                map(box.call, calls), timeout=self.tool_timeout, return_exceptions=True
+                map(box.call, reply.tool_calls), timeout=self.tool_timeout, return_exceptions=True
             )
-            chat.append(assistant_turn(turns[-1].text, calls))
-            for call, result in zip(calls, results, strict=True):
+            for call, result in zip(reply.tool_calls, results, strict=True):
                 chat.append({"role": "tool", "tool_call_id": call.id, "content": _as_text(result)})
 
 
-def _calls_of(turn: ScaffoldingOutput) -> list[ToolCall]:
-    return [] if turn.generation is None else turn.generation.tool_calls
+def _as_reply(turn: ScaffoldingOutput, number: int) -> Generation:
+    """The turn's generation, with the text that `inner` returned and an id for every call."""
+    generation = turn.generation or Generation(text=turn.text)
+    calls = [
+        call.model_copy(update={"id": call.id or f"call{number:03}{index:02}"})
+        for index, call in enumerate(generation.tool_calls)
+    ]
+    return generation.model_copy(update={"text": turn.text, "tool_calls": calls})
+
+
+def _system_turn(sampling: dict[str, Any]) -> list[Message]:
+    """The turn that a `system` field puts before the chat, if any."""
+    defaults = current_defaults.get()(sampling.get("worker_tag", "generation"))
+    system = sampling.get("system", defaults.get("system"))
+    return [] if system is None else [{"role": "system", "content": system}]
 
 
 def _conclude(turns: list[ScaffoldingOutput], **fields: Any) -> ScaffoldingOutput:

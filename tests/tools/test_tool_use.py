@@ -5,7 +5,7 @@ import threading
 
 import pytest
 
-from scaffold import ConfigError, Generation, ScaffoldingLlm, ToolListTask, Usage
+from scaffold import ConfigError, Generation, ScaffoldingLlm, ToolCall, ToolListTask, Usage
 from scaffold.controllers import MajorityVote, Sample, ToolUse
 from scaffold.workers import FunctionWorker
 from tests.tools.scripted import calls, results, scripted
@@ -149,3 +149,40 @@ def test_mistakes():
         ask(ToolUse(tools=[add, add]), scripted())
     with pytest.raises(ConfigError, match="No worker has the tag 'tools'"):
         ask(ToolUse(), scripted(Generation(text="")))
+
+
+def test_each_turn_goes_back_whole_and_the_output_has_the_conversation():
+    call = ToolCall(name="add", arguments={"a": 1, "b": 2}, provider_fields={"extra_content": "c"})
+    first = Generation(text="", reasoning="Add.", tool_calls=[call], provider_fields={"sign": "t"})
+    seen = []
+
+    def model(task):
+        seen.append(task.messages)
+        return Generation(text="3", reasoning="Done.") if results(task) else first
+
+    worker = FunctionWorker(model)
+    with ScaffoldingLlm(ToolUse(Sample(system="Be brief."), tools=add), worker) as llm:
+        result = llm.generate("Go.")
+    function = {"name": "add", "arguments": '{"a": 1, "b": 2}'}
+    sent = {"id": "call00100", "type": "function", "function": function, "extra_content": "c"}
+    assert result.output.messages == [
+        {"role": "system", "content": "Be brief."},
+        {"role": "user", "content": "Go."},
+        {
+            "role": "assistant",
+            "content": "",
+            "reasoning_content": "Add.",
+            "tool_calls": [sent],
+            "sign": "t",
+        },
+        {"role": "tool", "tool_call_id": "call00100", "content": "3"},
+        {"role": "assistant", "content": "3", "reasoning_content": "Done."},
+    ]
+    assert seen[-1] == result.output.messages[:-1]
+    assert result.trace.notes == [("Conversation", {"messages": result.output.messages})]
+
+
+def test_a_vote_returns_the_winners_conversation():
+    model = scripted(calls(("add", {"a": 1, "b": 2})))
+    output = ask(MajorityVote(ToolUse(tools=add), n=2), model)
+    assert [turn["content"] for turn in output.messages] == ["Go.", "", "3", "3"]

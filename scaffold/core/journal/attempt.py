@@ -3,8 +3,9 @@
 import secrets
 import time
 from collections import defaultdict
+from collections.abc import Iterator
 from dataclasses import asdict, dataclass
-from typing import Any, TypeGuard, cast
+from typing import Any, TypeGuard, TypeVar, cast
 
 from scaffold.core.base.plain import NotJson, plain
 from scaffold.core.contracts.request import Path, Settings
@@ -24,6 +25,8 @@ from scaffold.core.trace.notes import Notes
 from scaffold.core.trace.repeats import PROMPT_IDS, Repeats
 from scaffold.core.trace.snapshot import outline, snapshot
 from scaffold.core.trace.tree import Trace
+
+_T = TypeVar("_T", bound=Task[Any])
 
 
 @dataclass(slots=True)
@@ -123,7 +126,9 @@ class Attempt:
             elif record["status"] == "done" or isinstance(task, CallTask) or _is_refused(task):
                 entry.order = min(entry.order, order)
         if not entry.replays and entry.fingerprint is not None and isinstance(task, GenerationTask):
-            self._look_up_looser(entry, path, task)
+            for form in self._forms(path, task):
+                if not entry.replays:
+                    self._look_up_looser(entry, path, form)
         return entry
 
     def record(self, trace: Trace, entry: Entry) -> None:
@@ -188,12 +193,18 @@ class Attempt:
                 name = as_name(str(fingerprint))
                 key = codec.task_key(path, task, name, self._hashes)
                 if key not in self._earlier and path in self._paths:
-                    older = codec.task_key(path, task, name, None)
-                    key = older if older in self._earlier else key
+                    older = (codec.task_key(path, t, name, None) for t in self._forms(path, task))
+                    key = next(filter(self._earlier.__contains__, older), key)
                 return Entry(worker, key, fingerprint)
             except NotJson as error:
                 self._warn(type(task).__name__, error)
         return Entry(worker, codec.digest([path, type(task).__name__]), None)
+
+    def _forms(self, path: Path, task: _T) -> Iterator[_T]:
+        """The task, and each form in which version 1 may have sent it."""
+        yield task
+        if path in self._of_version_1:
+            yield from looser.without_thoughts(task)
 
     def _look_up_looser(self, entry: Entry, path: Path, task: GenerationTask) -> None:
         name = as_name(str(entry.fingerprint))

@@ -1,18 +1,31 @@
-"""Finds the calls of version 1 that were sent with looser limits than they are today.
+"""Finds the calls of version 1 that were sent with less than they are sent with today.
 
 Methods that write in pieces then overlooked the `max_tokens` and `stop` in a worker's defaults, so
 their tasks now have other keys. An answer that never reached those limits is still the answer.
+`ToolUse` then sent a turn back without its thought. What the model said next was paid for too.
 
 Later lines are not matched in this way. When a user lowers a limit, to replay the short samples and
 draw the long ones again would favour short answers.
 """
 
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Iterator, Mapping
+from typing import Any, TypeVar
 
 from scaffold.core.contracts.results import Generation
-from scaffold.core.contracts.tasks import GenerationTask
+from scaffold.core.contracts.tasks import GenerationTask, Task
 from scaffold.core.journal.records import TaskEnd
+
+_T = TypeVar("_T", bound=Task[Any])
+
+
+def without_thoughts(task: _T) -> Iterator[_T]:
+    """The task without the thoughts of its last tool turns. Earlier ones may be the user's own."""
+    prompt = getattr(task, "prompt", None)
+    chat = list(prompt) if isinstance(prompt, list) else []
+    for index, turn in reversed(list(enumerate(chat))):
+        if isinstance(turn, dict) and turn.keys() >= {"tool_calls", "reasoning_content"}:
+            chat[index] = {name: turn[name] for name in turn if name != "reasoning_content"}
+            yield task.model_copy(update={"prompt": chat.copy()})
 
 
 def as_recorded(

@@ -14,10 +14,9 @@ from typing import TYPE_CHECKING, Any, Literal
 from scaffold.core.base import loop
 from scaffold.core.base.errors import ConfigError
 from scaffold.core.contracts.results import Generation
-from scaffold.core.contracts.tasks import GenerationTask, ScoreTask, check_sampling, with_defaults
-from scaffold.core.contracts.tools import json_schema_of, tool_schema
+from scaffold.core.contracts.tasks import check_sampling
 from scaffold.core.contracts.worker import Worker
-from scaffold.workers.engine.messages import EngineStats, Submit, Update
+from scaffold.workers.engine.messages import EngineStats, Submit, Update, plain_task
 from scaffold.workers.engine.options import Options
 from scaffold.workers.engine.scheduling.admission import Batching
 from scaffold.workers.engine.transport import room
@@ -84,6 +83,7 @@ class LocalWorker(Worker):
         sizes = (max_batch_size, kv_cache_tokens, memory_fraction)
         options = Options(model, loading, batching, *sizes, tensor_parallel, quantization)
         self._variant = f"-{quantization}" if quantization else ""
+        self._model_name = os.fspath(model) if isinstance(model, str | os.PathLike) else None
         self._updates = self._updating = 0
         in_child = tensor_parallel > 1 or (
             _suits_a_child(model, device) if process is None else process
@@ -184,24 +184,7 @@ class LocalWorker(Worker):
             return await anext(items)
 
     def _submission(self, task: Any, stream: bool) -> Callable[[int], Submit]:
-        """The task as plain data: the user's objects stay on this side."""
-        fields: dict[str, Any] = {"data": None, "worker_tag": ""}
-        if isinstance(task, GenerationTask):
-            if task.stop_when is not None:
-                raise ConfigError("stop_when runs in the scheduler. Send the task through one.")
-            task = with_defaults(task, self.defaults)
-            fields["stop_when"] = None
-            if task.tools:
-                fields["tools"] = [tool_schema(tool) for tool in task.tools]
-            if task.json_schema is not None:
-                fields["json_schema"] = json_schema_of(task.json_schema)
-        elif not isinstance(task, ScoreTask):
-            raise ConfigError(
-                f"LocalWorker runs GenerationTask and ScoreTask, not {type(task).__name__}."
-            )
-        kind = GenerationTask if isinstance(task, GenerationTask) else ScoreTask
-        given = {name: getattr(task, name) for name in kind.model_fields}
-        plain = kind(**(given | fields))  # Validated again, since a task's copy is not.
+        plain = plain_task(task, self.defaults, "LocalWorker")
         return lambda id: Submit(id, plain, stream, time.monotonic())
 
 

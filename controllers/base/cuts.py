@@ -84,7 +84,8 @@ def as_cut(text: str, seen: Iterable[Exchange]) -> Generation | None:
         return None  # The controller has put an answer of its own after the cut.
     return Generation(
         text=text[:end] + source.text[len(source.text.rstrip()) :],
-        finish_reason=source.finish_reason,
+        # Without its thought, a generation that stopped within one would look whole.
+        finish_reason="length" if source.finish_reason == "stop" else source.finish_reason,
         budget_exceeded=source.budget_exceeded,
     )
 

@@ -90,6 +90,7 @@ class Draft:
             # The chat template opened the thought, so only its closing mark can be in the text.
             marks = marks_in(self.raw_text) or THINK
             reasoning, text = split_thoughts(self.raw_text, marks.opening)
+            text = split_thoughts(text)[1]  # A model's own header may follow a method's `</think>`.
         return Generation(
             text=text,
             reasoning=reasoning,

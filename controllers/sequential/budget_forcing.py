@@ -6,11 +6,12 @@ from typing import Annotated, Any
 
 from pydantic import Field
 
-from scaffold import BudgetExceeded, ConfigError, Generation, ScaffoldingOutput, Steps
+from scaffold import BudgetExceeded, ConfigError, Generation, ScaffoldingOutput, Steps, note
 from scaffold.controllers.answers import extract_answer
 from scaffold.controllers.base.method import Count, Inner, Method, Text, as_output
 from scaffold.controllers.base.sample import Sample
-from scaffold.controllers.base.writer import BLANK, Writer
+from scaffold.controllers.base.writer import BLANK, Draft, Writer
+from scaffold.core.contracts.thoughts import THINK, begun, marks_in
 
 
 @dataclass(frozen=True)
@@ -22,8 +23,8 @@ class BudgetForcing(Method):
 
     Args:
         wait: Replaces the end of a thought that is below the floor, at most `max_waits` times.
-        end: The mark that closes the model's thought. For a model that has no thoughts, its
-            answer counts as one.
+        end: The mark that closes the model's thought. The default stands for the mark of any
+            known family. For a model that has no thoughts, its answer counts as one.
         cue: Opens the answer after a thought that reached the cap.
     """
 
@@ -61,9 +62,18 @@ class BudgetForcing(Method):
                 and (spent := draft.usage.completion_tokens + waits) < floor
                 and waits < (self.max_waits or math.inf)
             ):
-                nudged = draft.insert(" " * (not draft.raw_text[-1:].isspace()) + self.wait)
+                thought = _unclosed(draft)
+                nudged = thought.insert(" " * (not thought.raw_text[-1:].isspace()) + self.wait)
                 draft = yield from writer.extend(nudged, max_tokens=cap - spent, stop=stops)
                 waits += 1
+            note(
+                "Thinking",
+                tokens=draft.usage.completion_tokens,
+                floor=floor,
+                cap=cap,
+                waits=waits,
+                ended_by="the cap" if draft.finish_reason == "length" else "the model",
+            )
             if (closing := self._closing(draft.generation())) and writer.room(draft) != 0:
                 draft = yield from writer.extend(draft.insert(closing))
         except BudgetExceeded:
@@ -73,9 +83,22 @@ class BudgetForcing(Method):
     def _closing(self, draft: Generation) -> str:
         """What leads from the thought to the answer. Nothing, if the draft is the answer."""
         cue = self.cue if draft.finish_reason == "length" else ""
-        if draft.reasoning is not None and not draft.text:
+        if draft.reasoning is None or draft.text or draft.tool_calls:
+            return f"\n\n{cue}" if draft.finish_reason == "length" else ""
+        marks = marks_in(draft.raw_text) or THINK
+        if marks is THINK or self.end != THINK.closing:
             return "\n" * (not draft.raw_text.endswith("\n")) + f"{self.end}\n\n{cue}"
-        return f"\n\n{cue}" if draft.finish_reason == "length" else ""
+        # The cap may fall between the tokens of a mark. With no cue, the model picks its header.
+        ending = marks.closing + marks.header * bool(cue)
+        written = ending if draft.raw_text.endswith(ending) else begun(ending, draft.raw_text)
+        return ending.removeprefix(written) + cue
+
+
+def _unclosed(draft: Draft) -> Draft:
+    """The draft up to the end of its thought, for a worker that did not stop there."""
+    marks = marks_in(draft.raw_text)
+    end = draft.raw_text.find(marks.closing) if marks and draft.has_thought else -1
+    return draft if end < 0 else draft.cut(end, end)
 
 
 def _starved(draft: Generation) -> ScaffoldingOutput:

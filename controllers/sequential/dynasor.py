@@ -9,6 +9,7 @@ from scaffold import (
     GenerationTask,
     ScaffoldingOutput,
     Steps,
+    note,
     run_parallel,
 )
 from scaffold.controllers.answers import same_answer
@@ -21,7 +22,16 @@ _HESITATION = re.compile(r"\b(?:wait|hold|but|okay|no|hmm)\b", re.IGNORECASE)
 _MAX_TOKENS = 16_384
 
 # A probe needs the trace's model and context, but samples in its own way.
-_CONTEXT = ("worker_tag", "data", "system", "raw", "tools", "chat_template_kwargs", "extra_body")
+_CONTEXT = (
+    "worker_tag",
+    "data",
+    "system",
+    "raw",
+    "tools",
+    "reasoning_effort",
+    "chat_template_kwargs",
+    "extra_body",
+)
 
 
 @dataclass(frozen=True)
@@ -46,14 +56,18 @@ class Dynasor(Method):
         writer = Writer(self.inner, prompt, kwargs)
         own = {name: value for name, value in writer.sampling.items() if name in _CONTEXT}
         own |= {"max_tokens": self.probe_tokens, "temperature": 0.6, "top_p": 0.95}
+        own["optional"] = ("temperature", "top_p")
+        hesitated = False
         answers: list[str | None] = []  # None where a probe hesitated, failed or gave no answer.
 
         def is_settled(trace: Draft) -> Steps[bool]:
+            nonlocal hesitated
+            hesitated = False
             answers.append(None)
             probe = yield GenerationTask(
                 prompt=prompt, prefix=writer.prefix(trace) + self.cue, **own
             )
-            if not _HESITATION.search(probe.raw_text):
+            if not (hesitated := bool(_HESITATION.search(probe.raw_text))):
                 answers[-1] = _boxed(probe.raw_text)
             last = answers[-self.agree :]
             if len(last) < self.agree or None in last:
@@ -76,6 +90,13 @@ class Dynasor(Method):
                 branches, until=lambda results: results[0] is True, return_exceptions=True
             )
             errors += [result for result in results if isinstance(result, BaseException)]
+            note(
+                "Probe",
+                tokens=trace.usage.completion_tokens,
+                answer=answers[-1],
+                hesitated=hesitated,
+                settled=results[0] is True,
+            )
             if results[0] is True:
                 return _output(trace.ending("stop"), answers[-1], errors)
             if isinstance(results[1], BaseException):

@@ -135,6 +135,15 @@ def test_tokens_that_the_model_suppresses_are_never_generated():
     assert score.total > -100
 
 
+def test_a_score_has_the_likeliest_tokens_at_each_place(worker):
+    ids = random_ids(0, 9)
+    [drawn] = run_all(worker, [greedy_task(ids, 3).model_copy(update={"logprobs": 2})])
+    [score] = run_all(worker, [ScoreTask(prompt=ids, continuation=drawn.token_ids, logprobs=2)])
+    for scored, token in zip(score.logprobs, drawn.logprobs, strict=True):
+        assert [top.id for top in scored.top_logprobs] == [top.id for top in token.top_logprobs]
+        assert scored.top_logprobs[0].logprob == scored.logprob
+
+
 @pytest.mark.parametrize("length", [PAGE - 1, PAGE, PAGE + 1])
 def test_a_fully_cached_prompt(worker, length):
     cold, warm = (run_all(worker, [greedy_task(random_ids(length, length), 20)])[0] for _ in "12")

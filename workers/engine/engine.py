@@ -51,7 +51,7 @@ class Engine:
         self._watch = watch
         self._stepper: Stepper | None = None
         self._failure = ""  # Why there is no stepper.
-        self._intake = Intake(loaded)
+        self._intake = Intake(loaded.tokenizer, getattr(loaded.model, "generation_config", None))
         self._set_up()
         # After the first forward pass, in which a quantised model may rearrange its weights.
         self._edition = 0 if watch is None else watch.look_afresh()

@@ -4,9 +4,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from scaffold.core.base.errors import ConfigError
 from scaffold.core.contracts.progress import Progress
-from scaffold.core.contracts.tasks import GenerationTask, ScoreTask
+from scaffold.core.contracts.tasks import GenerationTask, ScoreTask, with_defaults
 from scaffold.core.contracts.tokens import Token
+from scaffold.core.contracts.tools import json_schema_of, tool_schema
 
 
 class Ready(NamedTuple):
@@ -23,6 +25,29 @@ class Submit(NamedTuple):
     task: GenerationTask | ScoreTask
     stream: bool
     time: float  # Of `time.monotonic`, which processes share.
+
+
+def plain_task(
+    task: Any, defaults: Mapping[str, Any], worker_name: str
+) -> GenerationTask | ScoreTask:
+    """The task as plain data: the user's objects stay on this side."""
+    fields: dict[str, Any] = {"data": None, "worker_tag": ""}
+    if isinstance(task, GenerationTask):
+        if task.stop_when is not None:
+            raise ConfigError("stop_when runs in the scheduler. Send the task through one.")
+        task = with_defaults(task, defaults)
+        fields["stop_when"] = None
+        if task.tools:
+            fields["tools"] = [tool_schema(tool) for tool in task.tools]
+        if task.json_schema is not None:
+            fields["json_schema"] = json_schema_of(task.json_schema)
+    elif not isinstance(task, ScoreTask):
+        raise ConfigError(
+            f"{worker_name} runs GenerationTask and ScoreTask, not {type(task).__name__}."
+        )
+    kind = GenerationTask if isinstance(task, GenerationTask) else ScoreTask
+    given = {name: getattr(task, name) for name in kind.model_fields}
+    return kind(**(given | fields))  # Validated again, since a task's copy is not.
 
 
 class Cancel(NamedTuple):

@@ -51,7 +51,7 @@ class Marks:
         # Some vocabularies add plain words and runs of spaces, which mark nothing.
         tags = special | {str(t) for t in added if re.search(r"[^\w\s▁]", str(t))}
         # DeepSeek's `<User>` mark and Qwen's `</tool_response>` are not listed as special.
-        between_turns, template = _sample_chat(tokenizer), str(tokenizer.chat_template)
+        between_turns, template = sample_chat(tokenizer), str(tokenizer.chat_template)
         turns = {mark for mark in tags if mark in between_turns or mark == tokenizer.eos_token}
         in_messages = special | turns | set(more)
         in_results = in_messages | {mark for mark in tags if mark in template}
@@ -183,12 +183,14 @@ def _any_of(marks: Iterable[str]) -> re.Pattern[str]:
     return re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
 
 
-def _sample_chat(tokenizer: Any) -> str:
+def sample_chat(tokenizer: Any, **options: Any) -> str:
     """All that the template puts around turns, if there is one."""
     for roles in (("system", "user", "assistant", "user"), ("user", "assistant", "user")):
         chat = [{"role": role, "content": "a"} for role in roles]
         with suppress(Exception):  # A template can raise anything, as for a system turn.
             return str(
-                tokenizer.apply_chat_template(chat, tokenize=False, add_generation_prompt=True)
+                tokenizer.apply_chat_template(
+                    chat, **{**options, "tokenize": False, "add_generation_prompt": True}
+                )
             )
     return ""

@@ -28,6 +28,7 @@ from scaffold.workers.tool_calls.tool_formats import MALFORMED, Tools, as_call, 
 
 Parser = Callable[[str], tuple[str, list[ToolCall]]]
 
+_THOUGHT_FIELDS = ("reasoning_content", "reasoning", "thinking", "tool_plan")
 _PROBE_KEY = {"type": "object", "properties": {"key": {"type": "string", "description": "."}}}
 _PROBE = tools_by_name([{"name": "probe", "description": "probe-tool", "parameters": _PROBE_KEY}])
 _PROBE_CALLS = [ToolCall(name="probe", arguments={"key": f"probe-{n}"}, id=n * 9) for n in "12"]
@@ -104,6 +105,8 @@ def prepare(task: GenerationTask, tokenizer: Any) -> ToolPlan:
 def _native_plan(
     tokenizer: Any, messages: list[Message], tools: Tools, answer: Schema | None
 ) -> ToolPlan:
+    if any(map(_thought_of, messages)):
+        messages = _with_thoughts(tokenizer, messages, _PROBE if tools else None)
     # Llama 3 refuses two calls in a turn, and gpt-oss shows only the first.
     has_several = any(len(turn.get("tool_calls", ())) > 1 for turn in messages)
     if has_several and not _shows(tokenizer, _PROBE_CALLS, _PROBE):
@@ -145,6 +148,32 @@ def _past_call(call: Any) -> Schema:
             f"a JSON object; got {str(call)[:200]}"
         ) from None
     return {"type": "function", "id": _short_id(call.get("id")), "function": function}
+
+
+def _thought_of(turn: Message) -> str:
+    return str(turn.get("reasoning_content") or turn.get("reasoning") or "")
+
+
+def _with_thoughts(tokenizer: Any, messages: list[Message], tools: Tools | None) -> list[Message]:
+    """The chat with the thought of each call in the field from which the template takes it."""
+
+    def shows(fields: Message) -> bool:
+        question, turn, result = _probe_chat(_PROBE_CALLS[:1])
+        return "probe-thought" in _render(tokenizer, [question, turn | fields, result], tools)
+
+    field = next((name for name in _THOUGHT_FIELDS if shows({name: "probe-thought"})), None)
+    if field is None:
+        return messages
+    takes_both = shows({field: "probe-thought", "content": "."})  # gpt-oss refuses.
+
+    def moved(turn: Message) -> Message:
+        if takes_both or not turn["content"]:
+            return turn | {field: _thought_of(turn)}
+        return turn | {field: f"{_thought_of(turn)}\n\n{turn['content']}", "content": ""}
+
+    return [
+        moved(turn) if "tool_calls" in turn and _thought_of(turn) else turn for turn in messages
+    ]
 
 
 def _one_call_a_turn(messages: list[Message]) -> list[Message]:

@@ -9,7 +9,7 @@ controller cannot know which model it will run on.
 """
 
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 _TAG = re.compile(r"<[^<>]+>|\[[^\[\]]+\]|◁[^▷]+▷")
@@ -22,7 +22,7 @@ class ThoughtMarks:
     Attributes:
         headers: What may open the answer. The first is the usual one.
         footer: What ends the answer, before the EOS.
-        turns: How the family's chat template ends a prompt, if not with one of the marks.
+        turns: How the family's chat template ends a prompt after which a thought may begin.
     """
 
     opening: str
@@ -63,6 +63,7 @@ HARMONY = ThoughtMarks(
         "<|channel|>final <|constrain|>JSON<|message|>",
         "<|channel|>commentary<|message|>",
     ),
+    turns=("<|end|><|start|>assistant",),
 )
 THOUGHT_MARKS = (
     THINK,
@@ -93,6 +94,7 @@ THOUGHT_MARKS = (
 
 _BY_OPENING = {marks.opening: marks for marks in THOUGHT_MARKS}
 _STARTS = {start: marks for marks in THOUGHT_MARKS for start in (marks.opening, *marks.headers)}
+_FOOTERS = [marks.footer for marks in THOUGHT_MARKS if marks.footer]
 # A mark counts at the start of a line or after a special token, not where a sentence quotes it.
 _OPENING = re.compile(
     r"(?:^|(?<=[>\]])|(?<=>assistant))(?:" + "|".join(map(re.escape, _BY_OPENING)) + ")",
@@ -208,16 +210,15 @@ class ThoughtSplitter:
         reasoning = self._advance()
         if not self._is_answering:
             return reasoning, ""
-        footer = self._marks.footer if self._marks else ""
-        held = footer if self._held.endswith(footer) else begun(footer, self._held)
+        held = self._last_mark(_FOOTERS, begun) if "<" in self._held else ""
         return reasoning, self._take(len(self._held) - len(held))
 
     def flush(self) -> tuple[str, str]:
         """At the end of the reply, return what was held back for nothing."""
         if self._marks and self.is_thinking:
-            return self._think(self._held.removesuffix(self._cut_mark([self._marks.closing]))), ""
-        footers = [self._marks.footer] if self._marks else []
-        mark = self._cut_mark(footers if self._is_answering else _STARTS)
+            mark = self._last_mark([self._marks.closing], _tags_begun)
+            return self._think(self._held.removesuffix(mark)), ""
+        mark = self._last_mark(_FOOTERS if self._is_answering else _STARTS, _tags_begun)
         return "", self._take(len(self._held) - len(mark))
 
     def _advance(self) -> str:
@@ -270,12 +271,12 @@ class ThoughtSplitter:
             self._after_mark = not text
         return text
 
-    def _cut_mark(self, marks: Iterable[str]) -> str:
-        """The mark, or the whole tags of one, with which the reply has ended."""
-        ends = (
-            mark if self._held.endswith(mark) else _tags_begun(mark, self._held) for mark in marks
+    def _last_mark(self, marks: Iterable[str], start_of: Callable[[str, str], str]) -> str:
+        """The mark, or the start of one, with which the held text ends."""
+        held = self._held
+        return max(
+            (mark if held.endswith(mark) else start_of(mark, held) for mark in marks), key=len
         )
-        return max(ends, key=len, default="")
 
 
 def _marks_at_end(rendered: str) -> ThoughtMarks | None:

@@ -96,6 +96,14 @@ def test_dynasor_stops_when_three_sure_probes_agree(probes):
     assert output.cut_short == 0
 
 
+def test_each_probe_is_noted():
+    notes = dynasor(["7} But wait", "7}"], Dynasor(chunk_tokens=4, agree=1)).notes
+    assert [facts for _, facts in notes] == [
+        {"tokens": 4, "answer": None, "hesitated": True, "settled": False},
+        {"tokens": 8, "answer": "7", "hesitated": False, "settled": True},
+    ]
+
+
 def test_a_probe_shares_the_context_but_not_the_sampling():
     method = Dynasor(Sample(system="Be brief.", worker_tag="big"), chunk_tokens=4)
     run = dynasor(["5}", "6}"], method, max_tokens=10, temperature=1.5, top_k=3, data=1)
@@ -141,6 +149,15 @@ def test_below_the_floor_the_end_mark_gives_way_to_wait():
         "<think>a\nWait, b Wait, c d e\n</think>\n\n",
     ]
     assert (run.output.text, run.output.generation.reasoning) == ("So 4", "a\nWait, b Wait, c d e")
+
+
+def test_a_worker_that_runs_past_the_models_own_mark_is_taken_back_to_it():
+    script = ["<seed:think>a</seed:think>1", ", b</seed:think>So 4"]
+    run = run_scripted(BudgetForcing(min_thinking_tokens=99, max_waits=1), "q", script)
+    assert run.tasks[1].prefix == "<seed:think>a Wait"
+    assert (run.output.text, run.output.generation.reasoning) == ("So 4", "a Wait, b")
+    [(title, facts)] = run.notes
+    assert (title, facts["waits"], facts["ended_by"]) == ("Thinking", 1, "the model")
 
 
 def test_a_thought_that_the_template_opened():

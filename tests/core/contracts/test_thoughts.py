@@ -81,6 +81,7 @@ def test_thoughts_under_any_chunking_wherever_the_prefix_or_the_sample_ends(open
         ("<|START_THINKING|>11<|END_THINKING|><|START_RESPONSE|>21<|END_RESPONSE|>", "11", "21"),
         ("<|START_RESPONSE|>21<|END_RESPONSE|>", None, "21"),
         (" <b>21</b> <", None, " <b>21</b> <"),
+        ("21<|END_RESPONSE|>", None, "21"),
         ("<", None, "<"),
     ],
 )

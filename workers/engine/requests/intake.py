@@ -19,7 +19,6 @@ from scaffold.workers.engine.requests.spelling import Speller, Spelling
 from scaffold.workers.engine.sampling.sampler import Suppressed
 from scaffold.workers.engine.sampling.sources import Sampling, Source
 from scaffold.workers.engine.scheduling.sequence import Sequence
-from scaffold.workers.shared.pretrained import Loaded
 from scaffold.workers.tool_calls.local_tools import involves_tools, prepare
 
 if TYPE_CHECKING:
@@ -27,16 +26,17 @@ if TYPE_CHECKING:
 
 _MOST_PENALTY = 1e6
 _MORE_CACHE = "Raise kv_cache_tokens (in a command, --model-option kv_cache_tokens=N)"
-_SCORING = Sampling(logprobs=0)
 
 
 class Intake:
+    """`stated` is the model's generation config, and `more_cache` says how to enlarge the cache."""
+
     limits: Limits  # Set with each new runner.
 
-    def __init__(self, loaded: Loaded) -> None:
+    def __init__(self, tokenizer: Any, stated: Any, more_cache: str = _MORE_CACHE) -> None:
+        self._more_cache = more_cache
         # A fast tokenizer raises if its owner sets padding while another thread uses it.
-        self._tokenizer = tokenizer = copy.deepcopy(loaded.tokenizer)
-        stated = getattr(loaded.model, "generation_config", None)
+        self._tokenizer = tokenizer = copy.deepcopy(tokenizer)
         self._defaults = _stated_defaults(stated)
         self.limit: int | None = self._defaults.get("max_tokens")
         names = ("suppress_tokens", "begin_suppress_tokens")
@@ -50,7 +50,7 @@ class Intake:
             return self._score_job(command, command.task)
         task = with_defaults(command.task, self._defaults)
         if task.extra_body:
-            raise ConfigError("extra_body is for remote servers. LocalWorker cannot honour it.")
+            raise ConfigError("extra_body is for remote servers. A local model cannot honour it.")
         plan = prepare(task, self._tokenizer) if involves_tools(task) else None
         if plan is None:
             prompt = self._render(task)
@@ -70,21 +70,21 @@ class Intake:
         if task.prefix and (task.presence_penalty or task.frequency_penalty):
             source.prefix_length = self._prefix_length(task, plan, ids)
         if schema is not None:
-            source.grammar = self._grammars.start(schema, prompt.open_thought, task.prefix or "")
+            source.grammar = self._grammars.start(schema, prompt.place, task.prefix or "")
         job = GenerationJob(
             command,
             sequence,
             source,
             Speller(self._spelling),
             eos=frozenset() if task.ignore_eos else self._eos,
-            scanner=TextScanner(task.stop) if task.stop else None,
-            progress=Progress(ids, len(ids), open_thought=prompt.open_thought),
+            scanner=TextScanner(prompt.place.marks.stops(task.stop)) if task.stop else None,
+            progress=Progress(ids, len(ids), open_thought=prompt.place.opened),
             finish=None if plan is None else plan.finish,
         )
         if room < wanted:
             job.too_long = (
                 f"The answer was not finished after {room} tokens, when it and the prompt filled a "
-                f"cache of {self.limits.capacity}. {_MORE_CACHE}, or lower max_tokens."
+                f"cache of {self.limits.capacity}. {self._more_cache}, or lower max_tokens."
             )
         return job
 
@@ -101,8 +101,12 @@ class Intake:
         return Grammars(self._tokenizer, self.limits.vocabulary, self._eos)
 
     def _score_job(self, command: Submit, task: ScoreTask) -> ScoreJob:
-        prompt = self._render(GenerationTask(prompt=task.prompt, system=task.system, raw=task.raw))
+        asked = GenerationTask(prompt=task.prompt, system=task.system, raw=task.raw)
+        prompt = self._render(asked)
         if isinstance(task.continuation, str):
+            place = prompt.place
+            if prompt.is_chat and place.needs_lead and not task.continuation.startswith("<|"):
+                prompt = self._render(asked.model_copy(update={"prefix": place.marks.header}))
             targets = self._prompts.continuation(prompt, task.continuation)
         else:
             targets = self._prompts.checked(task.continuation)
@@ -111,7 +115,9 @@ class Intake:
         self._room_after(len(prompt.ids) + len(targets), "Prompt and continuation have", needed=0)
         sequence = Sequence(command.id, prompt.ids + targets[:-1], len(prompt.ids), len(targets))
         sequence.group = _group_of(task)
-        source = Source(_SCORING, sequence.tokens, forced=deque(targets))
+        source = Source(
+            Sampling(logprobs=task.logprobs or 0), sequence.tokens, forced=deque(targets)
+        )
         return ScoreJob(command, sequence, source, Speller(self._spelling))
 
     def _prefix_length(self, task: GenerationTask, plan: Any, ids: list[int]) -> int:
@@ -123,7 +129,8 @@ class Intake:
 
     def _render(self, task: GenerationTask) -> Rendered:
         """The samples of a prompt arrive one after another, and are tokenised once."""
-        key = (task.prompt, task.system, task.raw, task.prefix, task.chat_template_kwargs)
+        shape = (task.prompt, task.system, task.raw, task.prefix)
+        key = (*shape, task.chat_template_kwargs, task.reasoning_effort)
         if self._last is None or self._last[0] != key:
             rendered = self._prompts.render(task)  # First, so that a huge prompt is not copied.
             self._last = (copy.deepcopy(key), rendered)
@@ -139,7 +146,7 @@ class Intake:
         if length + needed > capacity:
             raise ConfigError(
                 f"{subject} {length} tokens, which leaves no room in a cache of {capacity}. "
-                f"{_MORE_CACHE}."
+                f"{self._more_cache}."
             )
         return capacity - length
 

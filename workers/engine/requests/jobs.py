@@ -21,6 +21,29 @@ from scaffold.workers.engine.sampling.sources import Source
 from scaffold.workers.engine.scheduling.sequence import Sequence
 
 
+class _Alternatives:
+    """The likeliest tokens at each place of a sequence, equally many at each."""
+
+    __slots__ = ("_ids", "_logprobs", "_places")
+
+    def __init__(self) -> None:
+        self._ids, self._logprobs, self._places = array("i"), array("d"), 0
+
+    def add(self, drawn: Drawn, read: int, count: int) -> None:
+        self._ids.frombytes(drawn.top_ids[read, :count].tobytes())
+        self._logprobs.frombytes(drawn.top_logprobs[read, :count].tobytes())
+        self._places += 1
+
+    def of(self, start: int, end: int, speller: Speller) -> tuple[TokenArray, range] | tuple[()]:
+        """Those of some places, as the last arguments of a `TokenArray`."""
+        if not self._ids:
+            return ()
+        each = len(self._ids) // self._places
+        top = slice(start * each, end * each)
+        others = TokenArray(speller.alone(self._ids[top]), self._ids[top], self._logprobs[top])
+        return others, range(0, len(others) + 1, each)
+
+
 @dataclass(eq=False, slots=True)
 class GenerationJob:
     """`too_long` is set if the cache, and not the task or the model, limits the answer."""
@@ -37,8 +60,7 @@ class GenerationJob:
     is_over: bool = False
     _texts: list[str] = field(default_factory=list)  # Of the tokens that are safe to show.
     _logprobs: "array[float]" = field(default_factory=lambda: array("d"))
-    _top_ids: "array[int]" = field(default_factory=lambda: array("i"))
-    _top_logprobs: "array[float]" = field(default_factory=lambda: array("d"))
+    _top: _Alternatives = field(default_factory=_Alternatives)
 
     def take(self, token: int, drawn: Drawn, read: int) -> Event | None:
         sequence, source, scanner, texts = self.sequence, self.source, self.scanner, self._texts
@@ -47,8 +69,7 @@ class GenerationJob:
         if (alternatives := source.sampling.logprobs) is not None:
             self._logprobs.append(drawn.logprobs[read])
             if alternatives:
-                self._top_ids.frombytes(drawn.top_ids[read, :alternatives].tobytes())
-                self._top_logprobs.frombytes(drawn.top_logprobs[read, :alternatives].tobytes())
+                self._top.add(drawn, read, alternatives)
 
         ended = token in self.eos
         last = ended or count == sequence.limit
@@ -86,13 +107,8 @@ class GenerationJob:
         end, offset = len(self._texts), self.sequence.prompt_length
         ids = array("i", self.sequence.tokens[offset + start : offset + end])
         logprobs = self._logprobs[start:end] or array("d", [float("nan")]) * len(ids)
-        if not (each := len(self._top_ids) // self.sequence.answered):
-            return TokenArray(self._texts[start:], ids, logprobs)
-        top = slice(start * each, end * each)
-        top_ids = self._top_ids[top]
-        others = TokenArray(self.speller.alone(top_ids), top_ids, self._top_logprobs[top])
         return TokenArray(
-            self._texts[start:], ids, logprobs, others, range(0, len(others) + 1, each)
+            self._texts[start:], ids, logprobs, *self._top.of(start, end, self.speller)
         )
 
     def _result(self, reason: FinishReason) -> Generation | Exception:
@@ -112,12 +128,15 @@ class ScoreJob:
     is_over: bool = False
     _ids: "array[int]" = field(default_factory=lambda: array("i"))
     _logprobs: "array[float]" = field(default_factory=lambda: array("d"))
+    _top: _Alternatives = field(default_factory=_Alternatives)
 
     def take(self, token: int, drawn: Drawn, read: int) -> Event | None:
         sequence, left = self.sequence, self.source.forced
         assert left is not None
         self._ids.append(left.popleft())
         self._logprobs.append(drawn.logprobs[read])
+        if alternatives := self.source.sampling.logprobs:
+            self._top.add(drawn, read, alternatives)
         sequence.answered += 1
         if left:
             return None
@@ -128,7 +147,9 @@ class ScoreJob:
             cached_tokens=sequence.cached_tokens,
             calls=1,
         )
-        tokens = TokenArray(texts, self._ids, self._logprobs)
+        tokens = TokenArray(
+            texts, self._ids, self._logprobs, *self._top.of(0, len(texts), self.speller)
+        )
         return Event(
             sequence.id, outcome=Score(logprobs=tokens, total=sum(self._logprobs), usage=usage)
         )

@@ -6,7 +6,9 @@ from typing import Any
 
 from scaffold.core.base.errors import ConfigError, describe
 from scaffold.core.contracts.tasks import GenerationTask, Message
-from scaffold.core.contracts.thoughts import after_template, marks_in, open_thought
+from scaffold.core.contracts.thoughts import THINK, after_template, marks_in, open_thought
+from scaffold.workers.engine.requests.thinking import own_marks, with_effort
+from scaffold.workers.engine.sampling.place import Place, place_after
 from scaffold.workers.shared.marks import Marks
 
 # How much of a prompt of ids is decoded to see whether it ends inside a thought.
@@ -19,7 +21,7 @@ _SLICE = 8192
 @dataclass(frozen=True)
 class Rendered:
     ids: list[int]
-    open_thought: str
+    place: Place
     text: str | None = None  # With the flags of `Marks`.
     special_tokens: bool = False  # Whether the tokenizer added its own to `text`.
     is_chat: bool = False
@@ -31,41 +33,49 @@ class Prompts:
         self._vocabulary = vocabulary
         self._context = context
         self._marks = Marks(tokenizer)
-        self._line_break = Rendered(tokenizer.encode("\n", add_special_tokens=False), "", "\n")
+        self._line_break = Rendered(tokenizer.encode("\n", add_special_tokens=False), Place(), "\n")
+        self._thought_marks = own_marks(tokenizer)
 
     def render(
         self, task: GenerationTask, chat: list[Message] | None = None, tools: Any = None
     ) -> Rendered:
         """The prompt and the prefix. `chat`, if given, stands in for the task's messages."""
-        prefix = task.prefix or ""
+        prefix, marks = task.prefix or "", self._thought_marks
         is_text = isinstance(task.prompt, str)
         is_ids = not is_text and isinstance(task.prompt[0], int)
         if is_ids and len(task.prompt) > self._context:
             raise self._too_long(f"{len(task.prompt)} tokens")
         templated = not (task.raw or is_ids) and self._tokenizer.chat_template is not None
         if templated:
-            start = self._apply_template(chat or task.messages, tools, task.chat_template_kwargs)
+            options = task.chat_template_kwargs or {}
+            if task.reasoning_effort is not None:
+                options = with_effort(self._tokenizer, marks, task.reasoning_effort, options)
+            start = self._apply_template(chat or task.messages, tools, options)
             self._refuse_if_huge(start + prefix)
-            mark, prefix = after_template(start, prefix)
+            mark, prefix = after_template(start, prefix, marks or THINK)
             opened = open_thought(mark + prefix)
             text = start + self._flag_prefix(prefix, opened)
-            return self._encode(text, opened, special_tokens=False, is_chat=True)
+            place = place_after(start + prefix, opened, marks, is_start=not prefix.strip())
+            return self._encode(text, place, special_tokens=False, is_chat=True)
 
-        if task.system is not None or task.chat_template_kwargs or chat or not (is_text or is_ids):
+        has_options = task.chat_template_kwargs or task.reasoning_effort
+        if task.system is not None or has_options or chat or not (is_text or is_ids):
             why = "A raw prompt, or one of token ids, skips the" if task.raw or is_ids else None
             raise ConfigError(
-                f"{why or 'This model has no'} chat template, which messages, system, tools and "
-                "chat_template_kwargs need. Put everything in one text."
+                f"{why or 'This model has no'} chat template, which messages, system, tools, "
+                "reasoning_effort and chat_template_kwargs need. Put everything in one text."
             )
         if isinstance(task.prompt, str):
             text = task.prompt + prefix
             self._refuse_if_huge(text)
             bos = self._tokenizer.bos_token
-            return self._encode(text, open_thought(text), not (bos and text.startswith(bos)))
+            place = place_after(text, open_thought(text), marks, is_start=False)
+            return self._encode(text, place, not (bos and text.startswith(bos)))
         ids = self.checked([token for token in task.prompt if isinstance(token, int)])
         known = [token for token in ids[-_THOUGHT_TOKENS:] if token < len(self._tokenizer)]
-        opened = open_thought(self._tokenizer.decode(known) + prefix)
-        return Rendered(ids + self.continuation(Rendered(ids, ""), prefix), opened)
+        text = self._tokenizer.decode(known) + prefix
+        place = place_after(text, open_thought(text), marks, is_start=False)
+        return Rendered(ids + self.continuation(Rendered(ids, place), prefix), place)
 
     def continuation(self, prompt: Rendered, text: str) -> list[int]:
         """The tokens of `text` as they would be after the prompt, if the two do not merge."""
@@ -79,11 +89,11 @@ class Prompts:
         for before in (prompt, self._line_break):
             if before.text is not None:
                 joined = self._encode(
-                    before.text + text, "", before.special_tokens, prompt.is_chat
+                    before.text + text, Place(), before.special_tokens, prompt.is_chat
                 ).ids
                 if joined[: len(before.ids)] == before.ids:
                     return joined[len(before.ids) :]
-        return self._encode(text, "", False, prompt.is_chat).ids
+        return self._encode(text, Place(), False, prompt.is_chat).ids
 
     def checked(self, ids: list[int]) -> list[int]:
         """On a GPU, one id out of range would end every request in the process."""
@@ -97,7 +107,7 @@ class Prompts:
     def _apply_template(self, chat: list[Message], tools: Any, options: Any) -> str:
         flagged = {
             name: value if name.endswith(("_token", "chat_template")) else self._marks.flag(value)
-            for name, value in (options or {}).items()
+            for name, value in options.items()
         }
         options = {"add_generation_prompt": True, **flagged, "tokenize": False}
         chat, tools = self._marks.flag_chat(chat), self._marks.flag(tools)
@@ -135,7 +145,7 @@ class Prompts:
         )
 
     def _encode(
-        self, text: str, opened: str, special_tokens: bool, is_chat: bool = False
+        self, text: str, place: Place, special_tokens: bool, is_chat: bool = False
     ) -> Rendered:
         try:
             text.encode()
@@ -149,4 +159,4 @@ class Prompts:
             ids = [self._tokenizer.bos_token_id]
         if not ids:
             raise ConfigError("The prompt is empty, and this model has no token to start from.")
-        return Rendered(self.checked(ids), opened, text, special_tokens, is_chat)
+        return Rendered(self.checked(ids), place, text, special_tokens, is_chat)

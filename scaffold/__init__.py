@@ -33,7 +33,8 @@ from scaffold.core.contracts.tokens import Token
 from scaffold.core.contracts.worker import Worker
 from scaffold.core.llm import ScaffoldingLlm
 from scaffold.core.scheduler.cost import Prices
-from scaffold.core.scheduler.handle import Chunk, ScaffoldingResult
+from scaffold.core.scheduler.handle import ScaffoldingResult
+from scaffold.core.scheduler.state import Chunk
 from scaffold.core.trace.tree import Trace
 
 __all__ = [

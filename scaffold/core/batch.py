@@ -11,9 +11,10 @@ from typing import Any, Self
 from scaffold.core.base.errors import RequestCancelled, describe
 from scaffold.core.base.loop import logger, refuse_on_loop
 from scaffold.core.progress_bar import progress_bar
-from scaffold.core.scheduler.handle import NESTING_HINT, OnDone, ScaffoldingResult
+from scaffold.core.scheduler.handle import NESTING_HINT, ScaffoldingResult, cancel_all
 from scaffold.core.scheduler.scheduler import Scheduler
 
+OnDone = Callable[[ScaffoldingResult], None]
 Submit = Callable[[list[Any], OnDone | None], list[ScaffoldingResult]]
 Steps = Generator[ScaffoldingResult | Future[ScaffoldingResult], None, None]
 """Finished handles, and between them the futures that the reader must wait for."""
@@ -79,7 +80,7 @@ def wait_for_all(
             while handles and not all_done.wait(0.1):
                 show(finished)
     except BaseException:  # Ctrl-C
-        scheduler.loop.call_soon_threadsafe(scheduler.cancel, handles)
+        cancel_all(scheduler, handles)
         raise
     return handles
 
@@ -135,7 +136,7 @@ def iterate(
                 yield handle
     finally:
         if owed:
-            scheduler.loop.call_soon_threadsafe(scheduler.cancel, owed)
+            cancel_all(scheduler, owed)
     if source_error is not None:
         raise source_error
 

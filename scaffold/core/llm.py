@@ -21,12 +21,15 @@ from scaffold.core.contracts.tasks import Message, Tag, check_sampling
 from scaffold.core.contracts.threads import is_async
 from scaffold.core.contracts.worker import Worker, stop_worker
 from scaffold.core.identity.pins import Pin, identified
+from scaffold.core.identity.subject import Subject
+from scaffold.core.journal.replay import Replay
 from scaffold.core.scheduler.cost import Meter, Prices
-from scaffold.core.scheduler.handle import NESTING_HINT, OnDone, ScaffoldingResult
+from scaffold.core.scheduler.handle import NESTING_HINT, ScaffoldingResult
 from scaffold.core.scheduler.scheduler import Scheduler
+from scaffold.core.scheduler.state import Chunk, RequestState
+from scaffold.core.trace.tree import Trace
 
 if TYPE_CHECKING:
-    from scaffold.core.journal.checkpoints import Checkpoints
     from scaffold.core.journal.file import Journal
 
 OnePrompt = str | Mapping[str, Any] | Request | list[int] | list[Message] | list[dict[str, str]]
@@ -189,7 +192,7 @@ class ScaffoldingLlm:
 
     def enable_output_task_collection(self) -> None:
         """From now on, results carry the controller's `task_collections`."""
-        self._scheduler.output_collections = True
+        self._scheduler.setup.shows_collections = True
 
     def shutdown(self, shutdown_workers: bool = False) -> None:
         """Cancel what is left, and wait until every handle is resolved. Safe to call twice."""
@@ -210,9 +213,9 @@ class ScaffoldingLlm:
 
     def _use_meter(self, meter: Meter) -> None:
         """Count the spending here. The methods of one command share a meter, and so its limit."""
-        if unknown := meter.prices.keys() - self._scheduler.routes.keys():
+        if unknown := meter.prices.keys() - self._scheduler.setup.routes.keys():
             raise ConfigError(f"There are prices for {min(unknown)!r}, but no worker has that tag.")
-        self._scheduler.meter = meter
+        self._scheduler.setup.meter = meter
 
     def _close(self, shutdown_workers: bool) -> Future[None]:
         async def close() -> None:
@@ -246,9 +249,11 @@ class ScaffoldingLlm:
         self._check_open()
         settings = self._settings.override(seed=seed, timeout=timeout, token_budget=token_budget)
         scheduler, journal, seen_in_call = self._scheduler, self._journal, Occurrences()
-        recording = None if journal is None else (journal, _new_checkpoints())
+        open_replay = None if journal is None else _replays_from(journal)
 
-        def make_handle(prompt: Any, on_done: OnDone | None, pin: Pin | None) -> ScaffoldingResult:
+        def make_handle(
+            prompt: Any, on_done: batch.OnDone | None, pin: Pin | None
+        ) -> ScaffoldingResult:
             own, has_seed, arguments = settings, seed is not None, kwargs
             if isinstance(prompt, Request):
                 prompt, arguments = prompt.prompt, {**kwargs, **prompt.kwargs}
@@ -259,22 +264,27 @@ class ScaffoldingLlm:
             if own.seed is not None or journal is not None:
                 key = request_key(prompt, seen_in_call if has_seed else self._seen)
             request = Request(prompt, **arguments)
-            return ScaffoldingResult(scheduler, request, own, key, recording, stream, on_done, pin)
+            chunks: list[Chunk] | None = [] if stream else None
+            state = RequestState(scheduler.setup, request, own, key, chunks, open_replay, pin)
+            handle = ScaffoldingResult(scheduler, state)
+            if on_done is not None:
+                state.on_done = partial(on_done, handle)
+            return handle
 
         def submit(
-            pin: Pin | None, prompts: list[Any], on_done: OnDone | None
+            pin: Pin | None, prompts: list[Any], on_done: batch.OnDone | None
         ) -> list[ScaffoldingResult]:
             with self._lock:
                 self._check_open()
                 handles = [make_handle(prompt, on_done, pin) for prompt in prompts]
                 if pin is not None:
                     pin.count(len(handles))
-                scheduler.loop.call_soon_threadsafe(scheduler.submit, handles)
+                scheduler.submit([handle._state for handle in handles])
             return handles
 
         @contextmanager
         def pinned() -> Iterator[batch.Submit]:
-            workers = list(self._workers.values())
+            workers: list[Subject] = list(self._workers.values())
             workers = identified(workers) if journal is None else workers
             pin = Pin(workers) if workers else None
             try:
@@ -300,10 +310,19 @@ def _open_journal(path: str | os.PathLike[str]) -> "Journal":
     return Journal(os.path.expanduser(path))
 
 
-def _new_checkpoints() -> "Checkpoints":
+def _replays_from(journal: "Journal") -> Callable[[RequestState, Trace], Replay]:
+    """For the requests of one call, which ask a server about its checkpoint only once."""
+    from scaffold.core.journal.attempt import Attempt
     from scaffold.core.journal.checkpoints import Checkpoints
+    from scaffold.core.journal.resume import replay_of
 
-    return Checkpoints()
+    checkpoints = Checkpoints()
+
+    def open_replay(state: RequestState, root: Trace) -> Replay:
+        prompt = state.request.prompt
+        return replay_of(Attempt(journal, checkpoints, state.key, prompt, state.settings, root))
+
+    return open_replay
 
 
 def _check_workers(workers: Any) -> dict[Tag, Worker]:

@@ -30,7 +30,7 @@ def models(tmp_path_factory):
 def sent(monkeypatch):
     """The tasks that were not replayed, and the addresses that were tried. Neither gets through."""
     shutil.copytree(STORED, ".", dirs_exist_ok=True)
-    tasks, send = [], Call._send
+    tasks, send = [], Call.send
 
     async def refuse(call, task, *rest):
         if task.worker_tag == "call":
@@ -42,7 +42,7 @@ def sent(monkeypatch):
         tasks.append(address)
         raise ConnectionRefusedError
 
-    monkeypatch.setattr(Call, "_send", refuse)
+    monkeypatch.setattr(Call, "send", refuse)
     monkeypatch.setattr(socket.socket, "connect", connect)
     return tasks
 

@@ -198,7 +198,7 @@ def test_one_handle_from_two_loops_and_two_threads():
         handle = llm.generate_async("q")
         waits = [pool.submit(asyncio.run, handle.aresult()) for _ in range(2)]
         waits += [pool.submit(handle.result) for _ in range(2)]
-        eventually(lambda: len(handle._wakers) == 4)
+        eventually(lambda: len(handle._state._wakers) == 4)
         go.set()
         assert [wait.result(PATIENCE) for wait in waits] == [handle] * 4
 

@@ -9,23 +9,19 @@ from typing import Any, Self
 
 from scaffold.core.base import loop
 from scaffold.core.base.errors import WorkerError
-
-# Part of the fingerprint itself, so that a pool, a Ray actor or a user's wrapper passes it on.
-_UNKNOWN = re.compile(r" <unknown: (.*?)>(?![.\w])")
-HOW_TO_NAME = "FunctionWorker(fn, name={0!r}), or `fingerprint = {0!r}` in a Worker's class"
+from scaffold.core.identity.subject import Subject
 
 
-class Worker(ABC):
+
+class Worker(Subject, ABC):
     """Carries out tasks. A subclass writes `run_task`, and need not call `super().__init__`.
 
     Attributes:
         defaults: Values for the fields that a `GenerationTask` leaves unset.
     """
 
-    defaults: Mapping[str, Any] = MappingProxyType({})
     _lifecycle: "Lifecycle | None" = None
     _stops_unstarted = False  # True where `__init__` takes something that `stop` must free.
-    _given_fingerprint: str | None = None
     _model_name: str | None = None  # What a journal calls its model. It decides nothing.
     _not_in_fingerprint: tuple[str, ...] = ("_lifecycle", "defaults")
 
@@ -134,25 +130,6 @@ class Lifecycle:
             await asyncio.wait([self._starting])
         if self._starting is not None or worker._stops_unstarted:
             await worker.stop()
-
-
-def unknown(name: str, culprit: str) -> str:
-    """The fingerprint of a worker that cannot be told from another. `name` is random."""
-    return f"{name} <unknown: {culprit}>"
-
-
-def is_unknown(fingerprint: str) -> bool:
-    return bool(culprit_in(fingerprint))
-
-
-def culprit_in(fingerprint: str) -> str:
-    found = _UNKNOWN.search(fingerprint)
-    return found[1] if found else ""
-
-
-def as_name(fingerprint: str) -> str:
-    """The name by which a user vouches that a worker is the one with this fingerprint."""
-    return _UNKNOWN.sub("", fingerprint)
 
 
 async def start_worker(worker: Worker) -> None:

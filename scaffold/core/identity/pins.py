@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterable
 from contextlib import suppress
 from contextvars import ContextVar
 
-from scaffold.core.contracts.worker import Worker, unknown
+from scaffold.core.identity.subject import Subject, unknown
 from scaffold.core.identity import drift
 from scaffold.core.identity.places import Places
 from scaffold.core.identity.walk import Walk
@@ -25,9 +25,9 @@ _opening: ContextVar["Pin | None"] = ContextVar("scaffold_pin", default=None)
 class Pin:
     """Holds the fingerprints of one call's workers still, until its last user lets go."""
 
-    def __init__(self, workers: Iterable[Worker]) -> None:
+    def __init__(self, workers: Iterable[Subject]) -> None:
         self.requests = 0
-        self.pinned: dict[_Identity, Worker] = {}
+        self.pinned: dict[_Identity, Subject] = {}
         self._is_held = True
         self._lock = threading.RLock()  # The collector may close an iterator, and so release it.
         token = _opening.set(self)
@@ -55,7 +55,7 @@ class Pin:
         self.count(0)
 
 
-def default_fingerprint(worker: Worker) -> str:
+def default_fingerprint(worker: Subject) -> str:
     fresh = _Identity()
     identity = _identities.setdefault(id(worker), fresh)
     if identity is fresh:
@@ -63,7 +63,7 @@ def default_fingerprint(worker: Worker) -> str:
     return identity.read(worker)
 
 
-def identified(workers: Iterable[Worker]) -> list[Worker]:
+def identified(workers: Iterable[Subject]) -> list[Subject]:
     """Those whose default fingerprint has been read, and so must not drift in any later run."""
     found = []
     for worker in workers:
@@ -79,7 +79,7 @@ class _Identity:
         self._stand_in = ""
         self._walked: tuple[Places, Callable[[], bool]] | None = None  # Kept while pinned.
 
-    def read(self, worker: Worker) -> str:
+    def read(self, worker: Subject) -> str:
         pin = _opening.get()
         with self._lock:
             is_new = pin is not None and pin not in self._pins
@@ -92,7 +92,7 @@ class _Identity:
                 self._look(worker)
             return self._fingerprint
 
-    def unpin(self, pin: Pin, worker: Worker) -> None:
+    def unpin(self, pin: Pin, worker: Subject) -> None:
         with self._lock:
             self._pins.discard(pin)
             if self._walked is not None and not any(each.requests for each in self._pins):
@@ -101,7 +101,7 @@ class _Identity:
                     drift.remember(places.changes)
                 self._walked = None
 
-    def _look(self, worker: Worker) -> None:
+    def _look(self, worker: Subject) -> None:
         token = _opening.set(None)  # The walk covers the workers inside this one by itself.
         try:
             walk = Walk(worker)

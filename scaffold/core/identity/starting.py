@@ -3,13 +3,13 @@
 import functools
 from types import FunctionType
 
-from scaffold.core.contracts.worker import Worker
+from scaffold.core.identity.subject import Subject
 from scaffold.core.identity.code import library_of, mentions
 
 _IDENTIFYING = ("fingerprint", "defaults")
 
 
-def learns_at_start(worker: Worker) -> bool:
+def learns_at_start(worker: Subject) -> bool:
     kind: type = type(worker)
     return _assigns_identity(kind) or any(map(learns_at_start, worker._pooled_workers()))
 

@@ -33,7 +33,7 @@ from types import (
 )
 from typing import Any
 
-from scaffold.core.contracts.worker import Worker, is_unknown
+from scaffold.core.identity.subject import Subject, has_default_fingerprint, is_unknown
 from scaffold.core.identity.arrays import tensor_digest
 from scaffold.core.identity.code import is_made_in_c, library_of, library_of_class, mentions
 from scaffold.core.identity.drift import Mark
@@ -53,7 +53,7 @@ _INERT = re.compile(
 
 
 class Walk:
-    def __init__(self, worker: Worker, before: Places | None = None) -> None:
+    def __init__(self, worker: Subject, before: Places | None = None) -> None:
         self.places = Places(before)
         self._seen: dict[int, tuple[object, Mark]] = {}  # Kept alive, or an `id` could recur.
         self._texts: set[str] = set()
@@ -117,7 +117,7 @@ class Walk:
             return self._module(value)
         if isinstance(value, type):
             return self._class(value)
-        if isinstance(value, Worker):
+        if isinstance(value, Subject):
             return self._any_worker(value)
         return self._callable(value) or self._array(value) or self._instance(value)
 
@@ -222,11 +222,10 @@ class Walk:
                 parts.append(self._place(kind, name, value))
         return _join(f"class {kind.__name__}", parts)
 
-    def _any_worker(self, worker: Worker) -> Mark:
-        is_default = inspect.getattr_static(worker, "fingerprint") is vars(Worker)["fingerprint"]
+    def _any_worker(self, worker: Subject) -> Mark:
         # A task holds its own worker's defaults already, and the commands change them.
         defaults = [] if worker is self._worker else [self._value(dict(worker.defaults))]
-        if worker is self._worker or (is_default and worker._given_fingerprint is None):
+        if worker is self._worker or has_default_fingerprint(worker):
             own = self._attributes(worker, but=worker._not_in_fingerprint)
             return _join("worker", [self._value(type(worker)), *own, *defaults])
         name = str(worker.fingerprint)
@@ -271,7 +270,7 @@ class Walk:
                 if isinstance(slot, MemberDescriptorType):
                     values[name] = read(holder, name)
         self.places.holders[id(holder)] = holder
-        is_own = bool(library_of_class(kind)) and not isinstance(holder, Worker | FunctionType)
+        is_own = bool(library_of_class(kind)) and not isinstance(holder, Subject | FunctionType)
         if is_own:  # What `hash()` gave, as in a `GenerationConfig`, differs in each process.
             but = [name for name in values if name.endswith("_hash") and type(values[name]) is int]
         names = sorted(values.keys() - set(but))

@@ -1,7 +1,8 @@
 """The journal: every finished task on disk, so that a rerun pays for none of them again.
 
 records.py is the format and file.py the file. codec.py says when two tasks are the same.
-attempt.py follows one request, and turns.py replays its tasks in their recorded order.
+replay.py is what the scheduler sees, and resume.py is that under a journal. attempt.py follows one
+request, and turns.py replays its tasks in their recorded order.
 hashes.py, columns.py and prompt_ids.py keep long traces cheap. checkpoints.py notices when a
 server has other weights under the same name.
 """

@@ -12,7 +12,8 @@ from scaffold.core.contracts.request import Path, Settings
 from scaffold.core.contracts.results import Generation
 from scaffold.core.contracts.tasks import CallTask, GenerationTask, Task, tag_name
 from scaffold.core.contracts.tokens import NO_TOKENS, TokenArray
-from scaffold.core.contracts.worker import HOW_TO_NAME, Worker, as_name, culprit_in
+from scaffold.core.contracts.worker import Worker
+from scaffold.core.identity.subject import HOW_TO_NAME, as_name, culprit_in
 from scaffold.core.journal import codec, looser
 from scaffold.core.journal.checkpoints import Checkpoints, Marks, changed
 from scaffold.core.journal.columns import dump_tokens, load_tokens

@@ -3,8 +3,7 @@
 import asyncio
 import reprlib
 from collections.abc import Iterable
-from contextlib import suppress
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from scaffold.core.base.errors import BudgetExceeded, CostLimitReached, UnknownTag, WorkerError
 from scaffold.core.contracts.progress import Progress, current_progress
@@ -21,44 +20,36 @@ from scaffold.core.contracts.tasks import (
     with_defaults,
     with_derived_seed,
 )
-from scaffold.core.contracts.tokens import TokenLog
-from scaffold.core.contracts.worker import Lifecycle, Worker, start_worker
-from scaffold.core.identity.starting import learns_at_start
+from scaffold.core.contracts.tokens import TokenArray, TokenLog
+from scaffold.core.contracts.worker import Worker
 from scaffold.core.scheduler.cost import never_free
-from scaffold.core.scheduler.frame import Frame, Parent
+from scaffold.core.scheduler.frame import Driver, Frame, Parent
 from scaffold.core.scheduler.streaming import stream
 from scaffold.core.trace.tree import Trace, end_trace
 
-if TYPE_CHECKING:
-    from scaffold.core.journal.attempt import Attempt, Entry
-    from scaffold.core.journal.turns import Turns
-    from scaffold.core.scheduler.run import Run
-
 _ONE_CALL = Usage(calls=1)
-_COUNTS = Usage.model_fields.keys() - {"cost"}
 _RESULT_TYPES = ((GenerationTask, Generation), (RewardTask, Reward), (ScoreTask, Score))
 
 
 class Call(Frame):
-    __slots__ = ("allowance", "entry", "job", "progress", "saw_start", "task", "trace")
+    __slots__ = ("allowance", "job", "progress", "task", "trace", "watched")
 
     def __init__(
-        self, run: "Run", parent: Parent, task: Task[Any], path: Path, above: Trace, branch: Path
+        self, run: Driver, parent: Parent, task: Task[Any], path: Path, above: Trace, branch: Path
     ) -> None:
         super().__init__(run, parent, branch)
         self.task = task
         self.trace = Trace(path, type(task).__name__, task)
         above.children.append(self.trace)
         self.allowance: int | None = None  # Set when the budget gave less than the task wanted.
-        self.entry: Entry | None = None  # Set under a journal.
         self.job: asyncio.Task[None] | None = None
         self.progress: Progress | None = None  # Set once the job runs.
-        self.saw_start = False  # Whether the worker had started when the entry was found.
+        self.watched: TokenArray | None = None
 
     def start(self) -> None:
         if not self.live:
             return
-        budget = self.run.budget
+        budget = self.state.budget
         if budget is None or not isinstance(self.task, GenerationTask):
             self._launch()
             return
@@ -77,21 +68,54 @@ class Call(Frame):
 
     def close(self) -> Iterable[Frame]:
         end_trace(self.trace, "cancelled", None, None)
-        if self.run.turns is not None:
-            self.run.turns.withdraw(self)
-        if self.trace.worker_tag is None and (self.entry is None or self.entry.record is None):
-            self._settle_budget()  # At once, since no record will tell a rerun when it was.
+        refunds_on_its_turn = self.state.replay.call_cancelled(self)
+        if self.trace.worker_tag is None and not refunds_on_its_turn:
+            # No record will tell a rerun when this refund came, so it must not depend on timing.
+            self._settle_budget()
         if self.job is not None and self.progress is not None:
             # A job that has not begun would be cancelled without ever running its clean-up.
             # That one finds `live` false instead.
             self.job.cancel()
         return ()
 
+    def prepare(self, worker: Worker) -> Task[Any]:
+        if not isinstance(self.task, GenerationTask):
+            return self.task
+        self.trace.task = task = self._prepare(self.task, worker)
+        return task
+
+    def check_budget(self) -> None:
+        if self.allowance == 0:
+            budget = self.state.settings.token_budget
+            raise BudgetExceeded(f"The request's budget of {budget} tokens is spent.")
+
+    async def send(self, task: Task[Any], worker: Worker) -> Any:
+        meter, progress = self.state.setup.meter, self.progress or Progress()
+        if meter is None:
+            return await self._ask(task, worker, progress)
+
+        def used() -> Usage:
+            return progress.usage if self.trace.usage is NO_USAGE else self.trace.usage
+
+        async with meter.paying(task, used, self.state.rank):
+            return await self._ask(task, worker, progress)
+
+    def recall(self, usage: Usage, result: Any) -> Any:
+        self._announce()
+        self._charge(usage, result)
+        self.trace.replayed = True
+        if isinstance(self.task, GenerationTask) and result.raw_text:
+            self._show(result.raw_text)
+        return self._with_cost(result)
+
+    def recall_cancelled(self, usage: Usage) -> None:
+        self._charge(usage, None)
+        self.trace.worker_tag, self.trace.replayed = self._route()[0], True
+
     def _launch(self) -> None:
-        self.job = asyncio.Task(self._job(), loop=self.run.loop, context=self.context)
-        self.run.calls.add(self)
-        if self.run.turns is not None:
-            self.run.turns.expect(self)
+        self.job = asyncio.Task(self._job(), loop=self.state.setup.loop, context=self.context)
+        self.run.call_began(self)
+        self.state.replay.call_began(self)
 
     async def _job(self) -> None:
         self.progress = progress = Progress()
@@ -100,7 +124,7 @@ class Call(Frame):
         if self.live:
             current_progress.set(progress)
             try:
-                result = await self._dispatch(progress)
+                result = await self._dispatch()
             except GeneratorExit:  # The interpreter is exiting.
                 raise
             except asyncio.CancelledError:
@@ -117,87 +141,34 @@ class Call(Frame):
             end_trace(self.trace, "done" if error is None else "failed", result, error)
             self.finish(result, error)
         self.job = None
-        if self.run.attempt is not None:
-            self._record(self.run.attempt)
+        try:
+            self.state.replay.call_ended(self)
+        except Exception as failure:  # Not thrown into the controller, which might go on.
+            self.run.abort(failure)
         self.run.call_ended(self)
 
-    async def _dispatch(self, progress: Progress) -> Any:
-        run = self.run
-        tag, worker = self._route()
-        if run.turns is None:
-            await start_worker(worker)
-            task = self._look_up(worker)
-        else:
-            if run.attempt is not None:
-                await run.attempt.check_server(worker)
-            task = await self._look_up_unstarted(worker)
-        if run.turns is None or self.entry is None:
-            result = await self._send(task, tag, worker, progress)
-        else:
-            result = await self._resume(task, tag, self.entry, run.turns, progress)
+    async def _dispatch(self) -> Any:
+        result = await self.state.replay.result(self, self._route()[1])
         if self.live:
-            for collection in run.collections.values():
-                collection.on_result(task, result)
+            for collection in self.state.collections.values():
+                collection.on_result(self.trace.task or self.task, result)
         return result
 
-    def _look_up(self, worker: Worker) -> Task[Any]:
-        """The task as this worker gets it. Under a journal, this also finds its entry."""
-        task, self.saw_start = self.task, Lifecycle.of(worker).ready
-        if isinstance(task, GenerationTask):
-            self.trace.task = task = self._prepare(task, worker)
-        if self.run.attempt is not None:
-            self.entry = self.run.attempt.look_up(self.trace.path, task, worker)
-        return task
-
-    async def _look_up_unstarted(self, worker: Worker) -> Task[Any]:
-        """A replay needs no running worker, unless only its start tells what it is."""
-        if not Lifecycle.of(worker).ready and learns_at_start(worker):
-            with suppress(Exception):  # If the journal lacks the task, `_send` meets this again.
-                await start_worker(worker)
-        try:
-            return self._look_up(worker)
-        except Exception:  # Its fingerprint may read what its start makes.
-            await start_worker(worker)
-            return self._look_up(worker)
-
-    async def _send(self, task: Task[Any], tag: Tag, worker: Worker, progress: Progress) -> Any:
-        if self.allowance == 0:
-            budget = self.run.settings.token_budget
-            raise BudgetExceeded(f"The request's budget of {budget} tokens is spent.")
-        if self.run.turns is not None:
-            await start_worker(worker)
-            if not self.saw_start:  # The start may have changed its fingerprint or defaults.
-                task = self._look_up(worker)
-                if self.entry is not None and self.entry.replays:
-                    return self._replay(task, tag, self.entry)
-        if self.run.attempt is not None and self.entry is not None:
-            await self.run.attempt.note_server(self.entry)
-        meter = self.run.scheduler.meter
-        if meter is None:
-            return await self._ask(task, tag, worker, progress)
-
-        def used() -> Usage:
-            return progress.usage if self.trace.usage is NO_USAGE else self.trace.usage
-
-        async with meter.paying(task, used, self.run.rank):
-            return await self._ask(task, tag, worker, progress)
-
-    async def _ask(self, task: Task[Any], tag: Tag, worker: Worker, progress: Progress) -> Any:
-        self._announce(task, tag)
-        streams = self.run.streams
+    async def _ask(self, task: Task[Any], worker: Worker, progress: Progress) -> Any:
+        self._announce()
+        streams = self.state.chunks is not None
         if isinstance(task, GenerationTask) and (streams or task.stop_when is not None):
             tokens = TokenLog()
             result = await stream(worker, task, progress, self._show if streams else None, tokens)
-            if self.entry is not None:
-                self.entry.tokens = tokens.array()
+            self.watched = tokens.array()
         else:
             result = await worker.run_task(task)
         self._charge(self._usage_of(result, progress), result)
         return self._with_cost(self._check(result, worker))
 
     def _charge(self, usage: Usage, result: Any) -> None:
-        meter = self.run.scheduler.meter
-        if meter is not None or self.run.budget is not None:
+        meter = self.state.setup.meter
+        if meter is not None or self.state.budget is not None:
             usage = never_free(usage, result)
         self.trace.usage = usage if meter is None else meter.priced(self.task, usage)
 
@@ -209,63 +180,13 @@ class Call(Frame):
             return result.model_copy(update={"usage": usage})
         return result
 
-    async def _resume(
-        self, task: Task[Any], tag: Tag, entry: "Entry", turns: "Turns", progress: Progress
-    ) -> Any:
-        """Like `_send`, for a request that the journal has seen before."""
-        turn = turns.queue(self, entry.order)
-        if entry.runs_again:
-            try:
-                result = await self._send(task, tag, entry.worker, progress)
-            except Exception:
-                if self.live:
-                    await turn
-                raise
-            await turn
-            return result
-        try:
-            await turn
-        except asyncio.CancelledError:
-            if entry.record is not None and not entry.replays:
-                # Cancelled as before, so it is charged as before and refunds at the same moment.
-                await turns.queue(self, entry.stopped)
-                self._recall(tag, entry)
-            raise
-        if not entry.replays:
-            return await self._send(task, tag, entry.worker, progress)
-        return self._replay(task, tag, entry)
-
-    def _replay(self, task: Task[Any], tag: Tag, entry: "Entry") -> Any:
-        self._announce(task, tag)
-        self._recall(tag, entry)
-        if self.run.streams and isinstance(task, GenerationTask) and entry.result.raw_text:
-            self._show(entry.result.raw_text)
-        return self._with_cost(entry.result)
-
-    def _announce(self, task: Task[Any], tag: Tag) -> None:
-        for collection in self.run.collections.values():
-            collection.on_task(task)
-        self.trace.worker_tag = tag
-
-    def _recall(self, tag: Tag, entry: "Entry") -> None:
-        if entry.record is not None:
-            recorded = entry.record.get("usage", {}).items()
-            counts = {name: count for name, count in recorded if name in _COUNTS}
-            self._charge(Usage.model_validate(counts), entry.result)
-            self.trace.worker_tag, self.trace.replayed = tag, True
-
-    def _record(self, attempt: "Attempt") -> None:
-        if attempt.turns is not None:
-            attempt.turns.leave(self)
-        entry, self.entry = self.entry, None
-        if entry is not None:
-            try:
-                attempt.record(self.trace, entry)
-            except Exception as error:  # Not thrown into the controller, which might go on.
-                self.run.abort(error)
+    def _announce(self) -> None:
+        for collection in self.state.collections.values():
+            collection.on_task(self.trace.task or self.task)
+        self.trace.worker_tag = self._route()[0]
 
     def _route(self) -> tuple[Tag, Worker]:
-        routes = self.run.scheduler.routes
+        routes = self.state.setup.routes
         name = tag_name(self.task.worker_tag)
         if name not in routes:
             raise UnknownTag(
@@ -277,9 +198,9 @@ class Call(Frame):
     def _prepare(self, task: GenerationTask, worker: Worker) -> GenerationTask:
         if worker.defaults:
             task = with_defaults(task, worker.defaults)
-        seed = self.run.settings.seed
+        seed = self.state.settings.seed
         if seed is not None and task.seed is None:
-            task = with_derived_seed(task, task_seed(seed, self.run.key, self.trace.path))
+            task = with_derived_seed(task, task_seed(seed, self.state.key, self.trace.path))
         if self.allowance is not None:
             task = task.model_copy(update={"max_tokens": self.allowance})
         return task
@@ -308,9 +229,9 @@ class Call(Frame):
         return usage if usage.calls else usage.model_copy(update={"calls": 1})
 
     def _settle_budget(self) -> None:
-        if self.run.budget is not None:
-            self.run.budget.settle(self.trace.path, self.trace.usage.completion_tokens)
+        if self.state.budget is not None:
+            self.state.budget.settle(self.trace.path, self.trace.usage.completion_tokens)
 
     def _show(self, text: str) -> None:
         if self.live:
-            self.run.handle._add_chunk(text, self.branch)
+            self.state.add_chunk(text, self.branch)

@@ -17,7 +17,8 @@ from typing import Any
 from scaffold.core.base import loop
 from scaffold.core.base.errors import ConfigError
 from scaffold.core.base.plain import plain
-from scaffold.core.contracts.worker import HOW_TO_NAME, Worker, as_name, culprit_in
+from scaffold.core.contracts.worker import Worker
+from scaffold.core.identity.subject import HOW_TO_NAME, as_name, culprit_in
 from scaffold.core.journal.checkpoints import changed, shown_by
 from scaffold.core.journal.file import Journal
 from scaffold.runs.input.prompts import Prompts, Row

@@ -4,7 +4,7 @@ import inspect
 from asyncio import TimerHandle
 from collections.abc import Iterable
 from types import GeneratorType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from scaffold.core.base.errors import ConfigError
 from scaffold.core.base.loop import logger
@@ -19,20 +19,17 @@ from scaffold.core.contracts.notes import current_notes
 from scaffold.core.contracts.request import Path
 from scaffold.core.contracts.tasks import Task
 from scaffold.core.scheduler.call import Call
-from scaffold.core.scheduler.frame import Frame, Parent
+from scaffold.core.scheduler.frame import Driver, Frame, Parent
 from scaffold.core.trace.tree import Trace, end_trace
 
-if TYPE_CHECKING:
-    from scaffold.core.scheduler.run import Run
 
-
-class Process(Frame):
+class GeneratorFrame(Frame):
     """Steps one generator."""
 
     __slots__ = ("child", "generator", "step", "trace")
 
     def __init__(
-        self, run: "Run", parent: Parent, generator: Steps[Any], trace: Trace, branch: Path
+        self, run: Driver, parent: Parent, generator: Steps[Any], trace: Trace, branch: Path
     ) -> None:
         super().__init__(run, parent, branch)
         self.generator = generator
@@ -98,11 +95,11 @@ class Fork(Frame):
         "check", "timer",
     )  # fmt: skip
 
-    def __init__(self, process: Process, spec: ParallelProcess, path: Path) -> None:
-        super().__init__(process.run, process, process.branch)
+    def __init__(self, generator: GeneratorFrame, spec: ParallelProcess, path: Path) -> None:
+        super().__init__(generator.run, generator, generator.branch)
         self.spec = spec
         self.path = path
-        self.trace = process.trace
+        self.trace = generator.trace
         self.launched = 0
         self.running: dict[Frame, int] = {}
         # Outcomes wait here for their turn, which is the index or else the order of arrival.
@@ -192,7 +189,7 @@ class Fork(Frame):
         else:
             trace = Trace(path, getattr(work, "__qualname__", "branch"))
             self.trace.children.append(trace)
-            frame = Process(self.run, self, work, trace, branch)
+            frame = GeneratorFrame(self.run, self, work, trace, branch)
         self.run.soon(frame.start)
         return frame
 

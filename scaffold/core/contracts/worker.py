@@ -1,16 +1,13 @@
 """The worker contract, and a worker's life on the loop."""
 
 import asyncio
-import re
 from abc import ABC, abstractmethod
-from collections.abc import AsyncGenerator, Iterable, Mapping
-from types import MappingProxyType
+from collections.abc import AsyncGenerator, Iterable
 from typing import Any, Self
 
 from scaffold.core.base import loop
 from scaffold.core.base.errors import WorkerError
 from scaffold.core.identity.subject import Subject
-
 
 
 class Worker(Subject, ABC):
@@ -33,10 +30,10 @@ class Worker(Subject, ABC):
         """Yield a generation's `Token`s as they come, and then the result."""
         yield await self.run_task(task)
 
-    async def start(self) -> None:  # noqa: B027
+    async def start(self) -> None:
         """Called on the loop before the first task. If it raises, the next task tries again."""
 
-    async def stop(self) -> None:  # noqa: B027
+    async def stop(self) -> None:
         """Called on the loop at `shutdown`, if the worker has started."""
 
     @property

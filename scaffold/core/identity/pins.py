@@ -12,9 +12,9 @@ from collections.abc import Callable, Iterable
 from contextlib import suppress
 from contextvars import ContextVar
 
-from scaffold.core.identity.subject import Subject, unknown
 from scaffold.core.identity import drift
 from scaffold.core.identity.places import Places
+from scaffold.core.identity.subject import Subject, unknown
 from scaffold.core.identity.walk import Walk
 
 _identities: dict[int, "_Identity"] = {}

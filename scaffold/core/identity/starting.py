@@ -3,8 +3,8 @@
 import functools
 from types import FunctionType
 
-from scaffold.core.identity.subject import Subject
 from scaffold.core.identity.code import library_of, mentions
+from scaffold.core.identity.subject import Subject
 
 _IDENTIFYING = ("fingerprint", "defaults")
 

@@ -33,12 +33,12 @@ from types import (
 )
 from typing import Any
 
-from scaffold.core.identity.subject import Subject, has_default_fingerprint, is_unknown
 from scaffold.core.identity.arrays import tensor_digest
 from scaffold.core.identity.code import is_made_in_c, library_of, library_of_class, mentions
 from scaffold.core.identity.drift import Mark
 from scaffold.core.identity.files import digest_files, paths_in
 from scaffold.core.identity.places import ABSENT, NOTHING, Places, read
+from scaffold.core.identity.subject import Subject, has_default_fingerprint, is_unknown
 
 SECRET_NAME = re.compile(r"(?i)(.*[-_.])?((api)?key|token|secret|password|authorization|cookie)")
 

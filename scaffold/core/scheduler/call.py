@@ -94,11 +94,10 @@ class Call(Frame):
         if meter is None:
             return await self._ask(task, worker, progress)
 
-        def used() -> Usage:
-            return progress.usage if self.trace.usage is NO_USAGE else self.trace.usage
-
-        async with meter.paying(task, used, self.state.rank):
-            return await self._ask(task, worker, progress)
+        result = None
+        async with meter.paying(task, progress, lambda: result, self.state.rank):
+            result = await self._ask(task, worker, progress)
+        return result
 
     def recall(self, usage: Usage, result: Any) -> Any:
         self._announce()
@@ -163,14 +162,13 @@ class Call(Frame):
             self.watched = tokens.array()
         else:
             result = await worker.run_task(task)
-        self._charge(self._usage_of(result, progress), result)
+        usage = self._usage_of(result, progress)
+        self._charge(usage if self.state.budget is None else never_free(usage, result), result)
         return self._with_cost(self._check(result, worker))
 
     def _charge(self, usage: Usage, result: Any) -> None:
         meter = self.state.setup.meter
-        if meter is not None or self.state.budget is not None:
-            usage = never_free(usage, result)
-        self.trace.usage = usage if meter is None else meter.priced(self.task, usage)
+        self.trace.usage = usage if meter is None else meter.priced(self.task, usage, result)
 
     def _with_cost(self, result: Any) -> Any:
         """A replayed result gets today's cost too, in place of the one that was recorded."""

@@ -19,7 +19,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from scaffold.core.base.errors import ConfigError, CostLimitReached
-from scaffold.core.contracts.results import Generation, Usage
+from scaffold.core.contracts.progress import Progress
+from scaffold.core.contracts.results import NO_USAGE, Generation, Usage
 from scaffold.core.contracts.tasks import GenerationTask, ScoreTask, Task, tag_name
 
 _BYTES_A_TOKEN = 4
@@ -66,27 +67,37 @@ class Meter:
         self._arrivals = itertools.count()
         self._longest: dict[str, int] = {}  # Of each worker's finished replies.
 
-    def priced(self, task: Task[Any], usage: Usage) -> Usage:
-        """The usage with its cost. A prompt that the worker did not count is charged by size."""
+    def priced(self, task: Task[Any], usage: Usage, result: Any = None) -> Usage:
+        """The usage with its cost. Text that the worker did not count is charged by its size."""
         prices = self._prices_for(task)
         if prices is None:
             return usage
-        prompt = usage.prompt_tokens or (_prompt_tokens(task) if usage.completion_tokens else 0)
-        cost = prices._of(prompt, usage.cached_tokens, usage.completion_tokens)
+        completion = never_free(usage, result).completion_tokens
+        prompt = usage.prompt_tokens or (_prompt_tokens(task) if completion else 0)
+        cost = prices._of(prompt, usage.cached_tokens, completion)
         return usage.model_copy(update={"cost": cost})
 
     @asynccontextmanager
     async def paying(
-        self, task: Task[Any], used: Callable[[], Usage], rank: float = 0
+        self, task: Task[Any], progress: Progress, outcome: Callable[[], Any], rank: float = 0
     ) -> AsyncIterator[None]:
-        """Wait until the limit has room for the task, and afterwards charge what it has `used`.
+        """Wait until the limit has room for the task, and afterwards charge what it used.
 
+        `outcome` gives the task's result at the end, or None if it failed or was cancelled.
         Lower ranks go first, so that a limit finishes early requests instead of starting all.
         """
         prices = self._prices_for(task)
         if prices is None or not (prices.input or prices.output):
             yield
             return
+
+        def used() -> Usage:
+            usage = getattr(outcome(), "usage", NO_USAGE)
+            is_counted = isinstance(usage, Usage) and (
+                usage.prompt_tokens or usage.completion_tokens
+            )
+            return never_free(usage if is_counted else progress.usage, outcome())
+
         turn: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         try:
             if self.limit is not None:

@@ -34,7 +34,7 @@ from scaffold.core.contracts.tasks import (
 from scaffold.core.contracts.tools import json_schema_of, tool_schema
 from scaffold.core.contracts.worker import Worker, start_worker
 from scaffold.core.journal.checkpoints import Checkpoints, changed
-from scaffold.core.scheduler.cost import Meter, never_free
+from scaffold.core.scheduler.cost import Meter
 from scaffold.core.trace.tree import Trace
 from scaffold.runs.evaluation.sample_store import SampleStore
 
@@ -140,15 +140,9 @@ class Pool:
         return result
 
     def paying(self, task: Any, outcome: Callable[[], Any]) -> AbstractAsyncContextManager[None]:
-        """Meter a call. `outcome` gives its result at the end, or None if it has none."""
-        progress = current_progress.get() or Progress()
-
-        def used() -> Usage:
-            usage = getattr(outcome(), "usage", NO_USAGE)
-            is_counted = isinstance(usage, Usage) and usage is not NO_USAGE
-            return never_free(usage if is_counted else progress.usage, outcome())
-
-        return nullcontext() if self._meter is None else self._meter.paying(task, used)
+        if self._meter is None:
+            return nullcontext()
+        return self._meter.paying(task, current_progress.get() or Progress(), outcome)
 
     def _forget(self, key: str) -> None:
         job = self._jobs.pop(key)
@@ -179,7 +173,7 @@ class Pool:
             else:
                 node.usage = getattr(node.result, "usage", Usage(calls=1))
                 if self._meter is not None:
-                    node.usage = self._meter.priced(node.task, never_free(node.usage, node.result))
+                    node.usage = self._meter.priced(node.task, node.usage, node.result)
 
     def _key(self, task: Any) -> str | None:
         """A hash of all that decides the task's result, or None if it cannot be shared."""

@@ -4,17 +4,18 @@ import pytest
 
 from scaffold import (
     ConfigError,
+    CostLimitReached,
     Generation,
     GenerationTask,
+    Prices,
     RewardTask,
     ScaffoldingLlm,
     Usage,
     Worker,
 )
 from scaffold.controllers import MajorityVote, Sample
-from scaffold.core.base.errors import CostLimitReached
 from scaffold.core.contracts.progress import current_progress
-from scaffold.core.scheduler.cost import Prices, format_cost
+from scaffold.core.scheduler.cost import format_cost
 from scaffold.workers import FunctionWorker
 
 PRICES = Prices(input=2_000, output=10_000, cached=500)
@@ -61,6 +62,12 @@ def test_without_prices_there_is_no_cost():
 def test_a_worker_that_counts_nothing_is_charged_by_the_size_of_the_text():
     with ScaffoldingLlm(once, FunctionWorker(lambda task: "x" * 40), prices=PRICES) as llm:
         assert llm.generate("y" * 400).usage.cost == pytest.approx(100 * 0.002 + 10 * 0.01)
+
+
+def test_uncounted_text_counts_against_the_limit():
+    worker = FunctionWorker(lambda task: "x" * 400)
+    with ScaffoldingLlm(once, worker, prices=PRICES, max_cost=1.5) as llm:
+        assert [result.error is None for result in llm.generate(["a", "b", "c"])] == [1, 1, 0]
 
 
 def test_a_cancelled_call_is_charged_for_what_it_had_used():

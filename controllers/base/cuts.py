@@ -4,15 +4,14 @@ A string carries no `finish_reason`. So it is compared with the generations that
 received, and the one with which it ends decides.
 """
 
-import copy
 import inspect
 import reprlib
-from collections.abc import Callable, Iterable
-from types import GeneratorType
-from typing import Any, cast
+from collections.abc import Iterable
+from typing import Any
 
 from scaffold import ConfigError, Generation, GenerationTask, ParallelProcess, Steps, Task
 from scaffold.controllers.answers.extract import extract_answer, is_cut, last_statement
+from scaffold.controllers.base.relay import relay, wrap_branch
 
 Exchange = tuple[object, Generation]
 """A generation, and its task if that is known."""
@@ -22,25 +21,11 @@ def watch(steps: Steps[Any], seen: list[Exchange]) -> Steps[Any]:
     """Like `yield from steps`, but adds each generation that they or their branches get."""
     if not inspect.isgenerator(steps):
         raise ConfigError(f"An inner controller returned {reprlib.repr(steps)} without yielding.")
-    resume: Callable[[Any], Any] = steps.send
-    result = None
-    while True:
-        try:
-            item = resume(result)
-        except StopIteration as stop:
-            return stop.value
-        if isinstance(item, ParallelProcess):
-            item = copy.copy(item)
-            item.branches = [_watch_branch(branch, seen) for branch in item.branches]
-        try:
-            resume, result = steps.send, (yield item)
-        except GeneratorExit:
-            steps.close()
-            raise
-        except BaseException as error:
-            resume, result = steps.throw, error
-        else:
-            seen += _exchanges(item, result)
+    return relay(
+        steps,
+        lambda work, place: wrap_branch(work, lambda branch: watch(branch, seen)),
+        lambda item, result: seen.extend(_exchanges(item, result)),
+    )
 
 
 def _exchanges(item: Any, result: Any) -> list[Exchange]:
@@ -53,14 +38,6 @@ def _exchanges(item: Any, result: Any) -> list[Exchange]:
     else:
         pairs = list(zip(getattr(item, "branches", item), result, strict=False))
     return [pair for pair in pairs if isinstance(pair[0], Task) and isinstance(pair[1], Generation)]
-
-
-def _watch_branch(branch: Any, seen: list[Exchange]) -> Any:
-    if not inspect.isgenerator(branch) or inspect.getgeneratorstate(branch) != inspect.GEN_CREATED:
-        return branch  # A task, or a used generator, which the scheduler refuses.
-    watched = cast("GeneratorType[Any, Any, Any]", watch(branch, seen))
-    watched.__qualname__ = branch.__qualname__  # Its name in the trace.
-    return watched
 
 
 def as_cut(text: str, seen: Iterable[Exchange]) -> Generation | None:

@@ -132,7 +132,8 @@ def _summary(result: ScaffoldingResult, seconds: float) -> str:
     output = result.output
     if isinstance(output, ScaffoldingOutput) and output.candidates:
         if output.confidence is not None:
-            parts.append(f"answer {output.answer} with {output.confidence:.0%} of the vote")
+            winner = "" if output.answer is None else f"answer {output.answer} with "
+            parts.append(f"{winner}{output.confidence:.0%} of the vote")
         elif output.score is not None:
             parts.append(f"score {output.score:.3g}")
         parts.append(f"{len(output.candidates)} samples")

@@ -1,11 +1,17 @@
 """A method as it takes part in an evaluation: fitted to each question, and with shared seeds."""
 
-import dataclasses
 import inspect
 from typing import Any
 
-from scaffold.controllers import AdaptiveVote, BestOfN, MajorityVote, Sample, extract_answer
-from scaffold.controllers.base.method import Method, sampling_of
+from scaffold.controllers import (
+    AdaptiveVote,
+    BestOfN,
+    LeadVote,
+    MajorityVote,
+    Sample,
+    extract_answer,
+)
+from scaffold.controllers.base.method import Method, replace_parts, sampling_of
 from scaffold.core.base.scratch import Occurrences
 from scaffold.core.contracts.controller import AnyController, Steps
 from scaffold.core.contracts.request import Request, request_key
@@ -57,7 +63,7 @@ class Entrant:
 
 def only_samples(method: Any) -> bool:
     """Whether the method draws independent samples of the prompt, and just chooses among them."""
-    if type(method) in (MajorityVote, AdaptiveVote, BestOfN):
+    if type(method) in (MajorityVote, AdaptiveVote, LeadVote, BestOfN):
         return type(method.inner) is Sample and method.extract is extract_answer
     return type(method) is Sample
 
@@ -67,8 +73,7 @@ def _reading_with(read: Read, method: Any) -> Any:
     is_ours = isinstance(method, Method) and type(method).__module__.startswith("scaffold.")
     if read is extract_answer or not is_ours or not hasattr(method, "inner"):
         return method
-    changes = {"inner": _reading_with(read, method.inner)}
     is_default = getattr(method, "extract", None) is extract_answer
-    if is_default and "json_schema" not in sampling_of(method, {}):
-        changes["extract"] = read
-    return dataclasses.replace(method, **changes)
+    takes_reader = is_default and "json_schema" not in sampling_of(method, {})
+    changes = {"extract": read} if takes_reader else {}
+    return replace_parts(method, lambda part: _reading_with(read, part), **changes)

@@ -7,6 +7,7 @@ from typing import Any
 
 from scaffold import ConfigError, Controller, controllers
 from scaffold.controllers.base.method import ROLES, nested_in
+from scaffold.controllers.scoring.scorers import ConfidenceOrJudge
 from scaffold.core.contracts.tasks import GenerationTask, Tag, tag_name
 
 METHODS: Mapping[str, type[Controller]] = MappingProxyType(
@@ -78,7 +79,7 @@ def build_method(
         if isinstance(part := options.get(role, "vote" if name == "cascade" else "sample"), str):
             options[role] = _build_part(name, role, part, sampling, own)
     if name == "best-of-n":
-        options.setdefault("scorer", "self-confidence")
+        options.setdefault("scorer", ConfidenceOrJudge())
     if isinstance(scorer := options.get("scorer"), str) and scorer in _SCORERS:
         options["scorer"] = _SCORERS[scorer]()
     controller: Controller = method(**options)

@@ -12,6 +12,7 @@ from pydantic import BaseModel, ConfigDict, Field, TypeAdapter, ValidationError
 from scaffold import BudgetExceeded, ConfigError, Controller, Generation, ScaffoldingOutput, Steps
 from scaffold.controllers.answers.extract import extract_answer, is_cut, is_only_thought
 from scaffold.controllers.base.cuts import Exchange, as_cut, watch
+from scaffold.core.base.errors import UnknownTag
 from scaffold.core.contracts.controller import check_controller
 from scaffold.core.contracts.scales import UnknownScale
 
@@ -194,6 +195,9 @@ def is_starved(outcomes: Sequence[object]) -> bool:
 def survivors(outcomes: Sequence[Outcome]) -> list[ScaffoldingOutput]:
     """The samples that did not fail. If all failed, the first error is raised."""
     raise_unknown_scale(outcomes)
+    for outcome in outcomes:
+        if isinstance(outcome, UnknownTag):  # Or every request would quietly do without a model.
+            raise outcome
     outputs = [outcome for outcome in outcomes if isinstance(outcome, ScaffoldingOutput)]
     if not outputs and isinstance(outcomes[0], BaseException):
         raise outcomes[0]

@@ -16,6 +16,7 @@ from scaffold.controllers.base.method import (
     standing,
     survivors,
 )
+from scaffold.core.base.errors import UnknownTag
 
 
 @dataclass(frozen=True)
@@ -50,6 +51,8 @@ def _outcome(steps: Steps[Any], kwargs: Mapping[str, Any]) -> Steps[Outcome]:
     # Not a branch of its own, so that an evaluation can number the stage's samples and share them.
     try:
         return (yield from output_of(steps, kwargs.get("json_schema")))
+    except UnknownTag:
+        raise
     except Exception as error:
         return error
 

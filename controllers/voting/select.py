@@ -1,4 +1,4 @@
-"""GenSelect (Toshniwal et al. 2025): the model reads the candidates and names the best."""
+"""GenSelect (NeMo-Skills): the model reads the candidates and names the best."""
 
 import math
 import re

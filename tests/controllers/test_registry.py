@@ -31,6 +31,7 @@ from scaffold.controllers.registry import (
     takes_scorer,
     width_of,
 )
+from scaffold.controllers.scoring.scorers import ConfidenceOrJudge
 
 
 def test_every_method_has_a_name():
@@ -57,7 +58,7 @@ def test_which_methods_need_a_reward_worker():
     for name in filter(takes_scorer, METHODS):
         assert needs_reward(build_method(name, options={"scorer": "reward"}))
         assert isinstance(build_method(name, options={"scorer": "judge"}).scorer, Judge)
-    assert build_method("best-of-n").scorer == SelfConfidence()
+    assert build_method("best-of-n").scorer == ConfidenceOrJudge()
 
 
 def test_methods_nest_by_name():

@@ -6,8 +6,8 @@ import threading
 
 import pytest
 
-from scaffold import RequestCancelled, ScaffoldingLlm
-from scaffold.controllers import Aggregate, Cascade, LeadVote, MajorityVote, Select
+from scaffold import ConfigError, RequestCancelled, ScaffoldingLlm
+from scaffold.controllers import Aggregate, Cascade, LeadVote, MajorityVote, Sample, Select
 from scaffold.workers import FunctionWorker
 
 # Each draws three samples, and goes on if they differ.
@@ -56,3 +56,20 @@ def test_every_stage_is_streamed_and_noted(name):
     assert len(streamed) > 3
     chosen = [facts["chosen"] for _, facts in result.trace.notes if "chosen" in facts]
     assert chosen[-1].text == result.text
+
+
+@pytest.mark.parametrize(
+    "method",
+    [
+        Select(worker_tag="typo"),
+        Aggregate([Sample(), Sample(worker_tag="typo")]),
+        Cascade(Sample(worker_tag="typo"), Sample()),
+        Cascade(Sample(), Sample(worker_tag="typo")),
+    ],
+)
+def test_a_mistyped_tag_is_no_mere_failed_sample(method):
+    with (
+        ScaffoldingLlm(method, FunctionWorker(lambda task: "1")) as llm,
+        pytest.raises(ConfigError, match="No worker has the tag 'typo'"),
+    ):
+        llm.generate("q")

@@ -101,7 +101,7 @@ def test_a_hub_name_and_its_folder_in_the_cache_are_known(made, tmp_path):
 
 
 @pytest.mark.parametrize("kind", [ArmoRM, QwenPRM, SkyworkO1])
-def test_a_head_of_its_own_is_known_in_any_folder_and_never_runs_its_code(made, kind, tmp_path):
+def test_a_head_of_its_own_is_known_in_any_folder_and_loads_without_its_code(made, kind, tmp_path):
     worker = load(shutil.copytree(made[kind].folder, tmp_path / "copy"), trust_remote_code=True)
     [reward] = score(worker, [task(ANSWERS[0])])
     assert scores_of(reward) == near(made[kind].scores(QUESTION, ANSWERS[0]))

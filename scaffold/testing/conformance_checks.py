@@ -5,15 +5,16 @@ import json
 import logging
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
+from itertools import islice, product
 from logging.handlers import BufferingHandler
 
 from scaffold.core.base.errors import RequestCancelled
 from scaffold.core.contracts.results import Score
 from scaffold.core.contracts.tasks import ScoreTask, Task
 from scaffold.core.scheduler.run import GRACE_SECONDS
-from scaffold.testing.conformance_subject import TOKENS, Subject, expect, expect_equal
+from scaffold.testing.conformance_subject import PROMPTS, TOKENS, Subject, expect, expect_equal
 
 HOT = 2.0  # The highest temperature that OpenAI's API takes.
 PARTIAL = "\N{REPLACEMENT CHARACTER}"  # Stands for bytes that a later token may complete.
@@ -112,6 +113,27 @@ def prefix(subject: Subject) -> None:
     start = "Here is my answer, in three parts. First,"
     text = _expect_longer_prompt(subject, prefix=start)
     expect(not text.lstrip().startswith(start), "the result repeats the prefix")
+    # One match is proof. One miss is none, since a prefix may be tokenised in another way.
+    misses = []
+    for prompt, so_far, rest in islice(_greedy_splits(subject), 8):
+        got = subject.generate(prompt=prompt, prefix=so_far, max_tokens=TOKENS - 1).raw_text
+        if got == rest:
+            return
+        misses.append(f"after {so_far!r} came {got!r} in place of {rest!r}")
+    if len(misses) >= 5:
+        raise AssertionError(f"the prefix is not continued: {misses[0]}")
+
+
+def _greedy_splits(subject: Subject) -> Iterator[tuple[str, str, str]]:
+    """A prompt, a prefix that ends in the model's own token, and what the model wrote next."""
+    for start, prompt in product(("", "First:", "Well,", "1.", "So,"), PROMPTS):
+        fields = {"prompt": prompt, "prefix": start or None}
+        token = subject.generate(max_tokens=1, **fields).raw_text
+        if token.strip() and PARTIAL not in token:
+            whole = subject.generate(**fields).raw_text
+            rest = whole.removeprefix(token)
+            if len(set(rest)) > 1 and not whole.startswith(rest):  # Or a new turn could match.
+                yield prompt, start + token, rest
 
 
 def tools(subject: Subject) -> None:

@@ -103,6 +103,20 @@ def test_a_wrong_result_fails(engine, check, after, why):
     expect_failure(Spoiled(engine, after=after), check, why)
 
 
+def as_a_whole_turn(task):
+    turn = {"role": "assistant", "content": task.prefix}
+    return setting(prompt=[*task.messages, turn], prefix=None)(task) if task.prefix else task
+
+
+def in_the_question(task):
+    return setting(prompt=task.prompt + (task.prefix or ""), prefix=None)(task)
+
+
+@pytest.mark.parametrize("before", [as_a_whole_turn, in_the_question])
+def test_a_prefix_that_is_shown_but_not_continued_fails(engine, before):
+    expect_failure(Spoiled(engine, before), "prefix", "not continued")
+
+
 def test_a_worker_that_outlives_its_cancellation_fails(engine):
     class Stubborn(Spoiled):
         async def stream_task(self, task):

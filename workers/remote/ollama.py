@@ -8,8 +8,8 @@ turns any of that off, and `/api/chat` and `/api/generate` have a field for each
 import asyncio
 import json
 import re
-from collections.abc import AsyncGenerator
-from contextlib import aclosing
+from collections.abc import AsyncGenerator, Iterator
+from contextlib import aclosing, contextmanager
 from typing import Any
 
 from scaffold.core.contracts.tasks import Message
@@ -24,6 +24,12 @@ _OPTIONS = {"max_tokens": "num_predict"} | {
 }
 _PARAMETER = re.compile(r"^(\w+) +(.+)$", re.MULTILINE)
 _BASE64 = re.compile(r"data:[^,]*;base64,")
+_ADVICE = {
+    "context length": "Shorten the prompt, or start Ollama with a larger OLLAMA_CONTEXT_LENGTH, "
+    "or give the model a larger num_ctx.",
+    "does not support thinking": "Drop reasoning_effort.",
+    "think value": "Give reasoning_effort one of those levels, or 'none'.",
+}
 
 
 class Ollama:
@@ -37,23 +43,17 @@ class Ollama:
         """As `Connection.stream`. The body shows which of the two routes is meant."""
         native = _native_body(body, await self._modelfile())
         url = self._connection.beside_api("api/chat" if "messages" in native else "api/generate")
-        try:
+        with _explained():
             async with aclosing(self._connection.stream(url, native, bare_lines=True)) as batches:
                 async for replies in batches:
                     yield [_chunk(reply) for reply in replies]
-        except Refused as refusal:
-            if "context length" not in str(refusal):
-                raise
-            raise Refused(
-                f"{refusal}. Shorten the prompt, or start Ollama with a larger "
-                "OLLAMA_CONTEXT_LENGTH, or give the model a larger num_ctx."
-            ) from None
 
     async def render(self, body: Json) -> str:
         """The prompt that the model's template makes of a chat."""
         native = _native_body(body, await self._modelfile())
         native |= {"_debug_render_only": True, "stream": False}
-        reply = await self._connection.fetch(self._connection.beside_api("api/chat"), native)
+        with _explained():
+            reply = await self._connection.fetch(self._connection.beside_api("api/chat"), native)
         return str(reply["_debug_info"]["rendered_template"])
 
     async def _modelfile(self) -> list[tuple[str, str]]:
@@ -83,6 +83,17 @@ class Ollama:
             )
 
 
+@contextmanager
+def _explained() -> Iterator[None]:
+    try:
+        yield
+    except Refused as refusal:
+        for words, advice in _ADVICE.items():
+            if words in str(refusal):
+                raise Refused(f"{refusal}. {advice}") from None
+        raise
+
+
 def _native_body(body: Json, modelfile: list[tuple[str, str]]) -> Json:
     """Fields that OpenAI's API lacks, which come from `extra_body`, pass as they are."""
     body = {name: value for name, value in body.items() if name != "stream_options"}
@@ -92,8 +103,11 @@ def _native_body(body: Json, modelfile: list[tuple[str, str]]) -> Json:
     if isinstance(options.get("stop"), list):  # They would replace those that end the model's turn.
         options["stop"] = options["stop"] + [_unquote(v) for name, v in modelfile if name == "stop"]
     native: Json = {"truncate": False, "shift": False, "options": options | body.pop("options", {})}
+    effort = body.pop("reasoning_effort", None) or body.pop("reasoning", {}).get("effort")
     if "messages" in body:
         native["messages"] = _messages(body.pop("messages"))
+        if effort:  # Only the chat template acts on it.
+            native["think"] = False if effort == "none" else effort
     else:
         native |= {"raw": True, "think": False}  # The marks of a thought then stay in the text.
         if "logprobs" in body:
@@ -102,8 +116,6 @@ def _native_body(body: Json, modelfile: list[tuple[str, str]]) -> Json:
         native["tools"] = [_tool(tool) for tool in body.pop("tools")]
     if (form := body.pop("response_format", None)) and form["type"] != "text":
         native["format"] = form["json_schema"]["schema"] if "json_schema" in form else "json"
-    if effort := body.pop("reasoning", {}).get("effort") or body.pop("reasoning_effort", None):
-        native["think"] = False if effort == "none" else effort
     return native | body
 
 

@@ -8,8 +8,8 @@ from pydantic import BaseModel
 from scaffold import ConfigError, ToolCall, Usage
 from scaffold.core.contracts.tools import assistant_turn
 from scaffold.workers import OpenAIWorker
-from tests.remote.fake_ollama import FakeOllama
 from tests.remote.fake_server import Status
+from tests.remote.ollama.fake_ollama import FakeOllama
 from tests.remote.toy import generate, stream
 
 

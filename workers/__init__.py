@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from scaffold.workers.ray.worker import RayWorker
     from scaffold.workers.remote.worker import OpenAIWorker
     from scaffold.workers.reward.worker import LocalRewardWorker
+    from scaffold.workers.vllm.worker import VllmWorker
 
 __all__ = [
     "FunctionWorker",
@@ -23,6 +24,7 @@ __all__ = [
     "MCPWorker",
     "OpenAIWorker",
     "RayWorker",
+    "VllmWorker",
     "WorkerPool",
     "load_worker",
 ]
@@ -34,6 +36,7 @@ _MODULES = {
     "MCPWorker": "mcp_tools",
     "OpenAIWorker": "remote.worker",
     "RayWorker": "ray.worker",
+    "VllmWorker": "vllm.worker",
     "WorkerPool": "pool",
     "load_worker": "load",
 }

@@ -7,24 +7,38 @@ from scaffold.core.contracts.worker import Worker
 
 
 def load_worker(
-    model: str, *, base_url: str | None = None, num_gpus: int | None = None, **options: Any
+    model: str,
+    *,
+    base_url: str | None = None,
+    num_gpus: int | None = None,
+    engine: str | None = None,
+    **options: Any,
 ) -> Worker:
-    """An `OpenAIWorker` if there is a URL, else a `LocalWorker` split over `num_gpus` GPUs.
+    """An `OpenAIWorker` if there is a URL, else a local model that is split over `num_gpus` GPUs.
 
-    Other keyword arguments, such as `defaults`, go to the worker.
+    `engine` picks what runs a local model: "local" for `LocalWorker`, which is the default, or
+    "vllm" for `VllmWorker`. Other keyword arguments, such as `defaults`, go to the worker.
     """
     check_count("num_gpus", num_gpus, optional=True)
+    if engine not in (None, "local", "vllm"):
+        raise ConfigError(f"engine must be 'local' or 'vllm', not {engine!r}.")
     if base_url:
-        if num_gpus is not None:
+        if num_gpus is not None or engine is not None:
+            name = "num_gpus" if engine is None else "engine"
             raise ConfigError(
-                "num_gpus is for a local model, and base_url names a server. Drop one of them."
+                f"{name} is for a local model, and base_url names a server. Drop one of them."
             )
         from scaffold.workers.remote.worker import OpenAIWorker
 
         return OpenAIWorker(model, base_url=base_url, **options)
 
-    from scaffold.workers.local import LocalWorker
-
     if num_gpus is not None and num_gpus > 1:
         options["tensor_parallel"] = num_gpus
+    if engine == "vllm":
+        from scaffold.workers.vllm.worker import VllmWorker
+
+        return VllmWorker(model, **options)
+
+    from scaffold.workers.local import LocalWorker
+
     return LocalWorker(model, **options)

@@ -1,0 +1,52 @@
+"""What VllmWorker does before it needs vLLM. The rest is in tests/peers."""
+
+import os
+import sys
+
+import pytest
+
+from scaffold import ConfigError
+from scaffold.workers import VllmWorker, load_worker
+from tests.models import tiny_model
+
+
+@pytest.fixture(autouse=True)
+def _no_vllm(monkeypatch):
+    monkeypatch.setitem(sys.modules, "vllm", None)
+    monkeypatch.setattr(os, "environ", {"VLLM_LOGGING_LEVEL": "DEBUG"})
+
+
+def test_a_missing_vllm_is_named():
+    with pytest.raises(ConfigError, match=r"needs vLLM.*Install"):
+        load_worker("any/model", engine="vllm")
+
+
+def test_vllm_is_told_to_send_nothing_before_it_is_imported():
+    with pytest.raises(ConfigError):
+        VllmWorker("any/model")
+    assert (os.environ["VLLM_NO_USAGE_STATS"], os.environ["VLLM_HOST_IP"]) == ("1", "127.0.0.1")
+    assert os.environ["VLLM_LOGGING_LEVEL"] == "DEBUG"
+
+
+@pytest.mark.parametrize(
+    ("arguments", "complaint"),
+    [
+        ({"model": "./nowhere"}, "no folder './nowhere'"),
+        ({"tokenizer": 3}, "tokenizer must be a hub name or a folder"),
+        ({"tensor_parallel": 0}, "tensor_parallel must be a whole number"),
+        ({"tensor_parallel_size": 2}, "Pass tensor_parallel"),
+        ({"override_generation_config": {}}, "Pass defaults"),
+        ({"reasoning_parser": "qwen3"}, "itself renders prompts and reads thoughts"),
+        ({"defaults": {"top_p": 2}}, "top_p"),
+        ({"base_url": "http://127.0.0.1:1"}, "engine is for a local model"),
+        ({"engine": "sglang"}, "engine must be 'local' or 'vllm'"),
+    ],
+)
+def test_mistakes(arguments, complaint):
+    with pytest.raises(ConfigError, match=complaint):
+        load_worker(**{"model": "any/model", "engine": "vllm"} | arguments)
+
+
+def test_a_loaded_model_is_refused():
+    with pytest.raises(ConfigError, match="save_pretrained, or use LocalWorker"):
+        VllmWorker(tiny_model())

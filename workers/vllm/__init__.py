@@ -1,0 +1,1 @@
+"""vLLM's engine as a worker. Start at worker.py."""

@@ -42,8 +42,8 @@ class AdaptiveVote(Method):
         left = self.max_n - drawn
         needed = max(self._needed(poll, left) for poll in tally.deciding())
         # Tool calls may end the vote, but do not size its waves: a journal finds a sample by its
-        # place in a wave, and older journals hold waves that the answers alone have sized.
-        return needed and (self._needed(tally.answers, left) or needed)
+        # place in a wave, and older journals hold waves that the texts alone have sized.
+        return needed and (self._needed(tally.texts, left) or needed)
 
     def _needed(self, poll: Poll, left: int) -> int:
         a, b = poll.top_two()

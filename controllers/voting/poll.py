@@ -1,7 +1,7 @@
 """The count of one vote: its groups of samples, and how far the leader is ahead."""
 
 import heapq
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, KeysView
 from dataclasses import dataclass, field
 from fractions import Fraction
 
@@ -11,7 +11,7 @@ from scaffold.controllers.base.method import is_whole
 Weight = float | Fraction
 
 
-@dataclass
+@dataclass(eq=False)
 class Group:
     """The samples that voted for one thing, and its name."""
 
@@ -23,19 +23,25 @@ class Group:
 class Poll:
     def __init__(self) -> None:
         self.groups: list[Group] = []
-        self._largest: list[int] = []  # The two groups with the most members.
+        self._by_key: dict[Hashable, Group] = {}
+        self._largest: list[Group] = []  # The two groups with the most members.
+
+    def keys(self) -> KeysView[Hashable]:
+        return self._by_key.keys()
 
     @property
     def voters(self) -> list[ScaffoldingOutput]:
         return [member for group in self.groups for member in group.members]
 
-    def add(self, index: int, name: object, sample: ScaffoldingOutput, weight: Weight) -> None:
-        """Count a vote for a group. The index after the last opens one with this name."""
-        if index == len(self.groups):
-            self.groups.append(Group(name))
-        self.groups[index].members.append(sample)
-        self.groups[index].weight += weight
-        self._largest = sorted({*self._largest, index}, key=self._size)[-2:]
+    def add(self, key: Hashable, name: object, sample: ScaffoldingOutput, weight: Weight) -> None:
+        """Count a vote for the group with this key. A new key opens a group with this name."""
+        if key not in self._by_key:
+            self._by_key[key] = Group(name)
+            self.groups.append(self._by_key[key])
+        group = self._by_key[key]
+        group.members.append(sample)
+        group.weight += weight
+        self._largest = heapq.nlargest(2, {*self._largest, group}, key=_size)
 
     def reweigh(self, weight_of: Callable[[ScaffoldingOutput], Weight]) -> None:
         for group in self.groups:
@@ -51,7 +57,7 @@ class Poll:
 
     def top_two(self) -> tuple[int, int]:
         """The sizes of the two largest groups."""
-        first, second, *_ = [*map(self._size, reversed(self._largest)), 0, 0]
+        first, second, *_ = [*map(_size, self._largest), 0, 0]
         return first, second
 
     def gap(self) -> Weight:
@@ -64,5 +70,6 @@ class Poll:
         weights = [group.weight for group in self.groups]
         return float(max(weights) / sum(weights)) if any(weights) else None
 
-    def _size(self, index: int) -> int:
-        return len(self.groups[index].members)
+
+def _size(group: Group) -> int:
+    return len(group.members)

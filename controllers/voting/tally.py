@@ -43,6 +43,7 @@ class Tally:
     ) -> None:
         self.actions = Poll()
         self.answers = Poll()
+        self.texts = Poll()  # As `answers`, and also those in the text beside a tool call.
         self._extract = extract
         self._same = same
         self._kwargs = kwargs
@@ -50,7 +51,6 @@ class Tally:
         self._options = _options(prompt) if is_default else ()
         self._may_be_prose = is_default and not self._options
         self._replies: list[ScaffoldingOutput] = []  # The samples that call no tool.
-        self._by_action: dict[str, int] = {}
         self._by_text: dict[str, int] = {}
         self._index = AnswerIndex()
 
@@ -70,24 +70,25 @@ class Tally:
         if isinstance(outcome, BaseException):
             return
         if (action := action_of(outcome)) is not None:
-            index = self._by_action.setdefault(action, len(self._by_action))
-            self.actions.add(index, action, outcome, weight)
-            if action != NO_CALL:
-                return
-        self._replies.append(outcome)
+            self.actions.add(action, action, outcome, weight)
+        is_reply = action in (None, NO_CALL)
+        if is_reply:
+            self._replies.append(outcome)
         if (answer := outcome.answer) is None:
             return
         if self._options and isinstance(answer, str) and not _is_letter(answer):
             answer = letter_of(answer, self._options) or answer
         index = yield from self._place(answer)
-        opens = index == len(self.answers.groups)
-        if opens and self._same is same_answer and isinstance(answer, str):
+        is_new = index == len(self.texts.groups)
+        if is_new and self._same is same_answer and isinstance(answer, str):
             self._by_text[answer] = index
-        self.answers.add(index, answer, outcome, weight)
+        self.texts.add(index, answer, outcome, weight)
+        if is_reply:
+            self.answers.add(index, answer, outcome, weight)
 
     def deciding(self) -> list[Poll]:
         """The polls that bear on the result as it stands. A vote is over when all of them are."""
-        if self._by_action.keys() <= {NO_CALL}:
+        if self.actions.keys() <= {NO_CALL}:
             return [self.answers]
         leader = self.actions.leader()
         return [self.actions, self.answers] if leader and leader.name == NO_CALL else [self.actions]
@@ -180,7 +181,7 @@ class Tally:
     def _place(self, answer: Any) -> Steps[int]:
         # Which answers cost a yield must never change: yields are counted in the paths of later
         # samples, and a journal finds a sample by its path.
-        if not self.answers.groups:
+        if not self.texts.groups:
             return 0
         if isinstance(answer, str) and answer in self._by_text:
             return self._by_text[answer]
@@ -190,7 +191,7 @@ class Tally:
 
     def _first_match(self, answer: Any) -> int:
         """The first group with the same answer, or the number of groups. It may block."""
-        groups = self.answers.groups
+        groups = self.texts.groups
         candidates: Sequence[int] = range(len(groups))
         if self._same is same_answer:
             for group in groups[len(self._index) :]:

@@ -100,16 +100,17 @@ def test_an_early_stop_never_changes_the_action():
         assert outcome(samples, True) == outcome(samples, False)
 
 
-def test_split_calls_keep_the_paths_that_journals_hold():
-    cities = itertools.cycle(["Rome", "Oslo"])
+@pytest.mark.parametrize(("prefaces", "steps"), [([""], [0, 1]), (["Step: 1", "Step: 2"], [0, 2])])
+def test_split_calls_keep_the_paths_that_journals_hold(prefaces, steps):
+    cities, texts = itertools.cycle(["Rome", "Oslo"]), itertools.cycle(prefaces)
 
     async def reply(task):
-        return go(next(cities))
+        return go(next(cities), text=next(texts))
 
-    with ScaffoldingLlm(AdaptiveVote(max_n=12), FunctionWorker(reply)) as llm:
+    with ScaffoldingLlm(AdaptiveVote(max_n=8), FunctionWorker(reply)) as llm:
         trace = llm.generate("q").trace
-    paths = {node.path[:2] for node in trace.walk() if node.task}
-    assert paths == set(itertools.product(range(3), range(4)))
+    paths = {node.path[:2] for node in trace.walk() if node.name == "GenerationTask"}
+    assert paths == set(itertools.product(steps, range(4)))
 
 
 def test_an_agent_takes_the_voted_action_once():

@@ -74,6 +74,17 @@ def test_serves_the_methods_named_and_drains(start, tmp_path):
     assert log.endswith("AssertionError: \\x1b[2J\n")
 
 
+def test_serves_the_methods_that_combine_samples(start):
+    names = ["lead-vote", "select", "aggregate", "cascade"]
+    options = ["-n3", "-Oaggregate.rounds=2", "-Oaggregate.k=1"]
+    _, site, _ = start(f"--method={','.join(names)}", *options)
+    question = r"It is \boxed{7}."
+    for name in names:
+        chat, response = site.chat(question, name), site.respond(question, name, temperature=0.5)
+        assert chat.choices[0].scaffold["answer"] == response.scaffold["answer"] == "7", name
+        assert response.usage.output_tokens > len(question), name
+
+
 def test_replies_show_their_cost_until_the_limit_is_spent(start):
     _, site, _ = start("--prices=input=0,output=1000000", "--max-cost=3")
     assert (site.chat("ab").usage.cost, site.respond("cd").usage.cost) == (2, 2)

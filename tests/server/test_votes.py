@@ -6,10 +6,11 @@ from itertools import cycle
 import pytest
 
 from scaffold import Generation, ToolCall, Worker
-from scaffold.controllers import LeadVote, MajorityVote
+from scaffold.controllers import Cascade, LeadVote, MajorityVote
 from tests.server.harness import serving
 
 GO = {"name": "go", "parameters": {"type": "object"}}
+METHODS = [MajorityVote(n=3), LeadVote(), Cascade(MajorityVote(n=3), LeadVote(), confidence=0.6)]
 RARE, COMMON = {"to": "left", "by": 1}, {"to": "right", "by": 1}
 
 
@@ -27,7 +28,7 @@ class Waverer(Worker):
         return Generation(text="", tool_calls=[call], finish_reason="tool_calls")
 
 
-@pytest.mark.parametrize("method", [MajorityVote(n=3), LeadVote()], ids=["vote", "lead-vote"])
+@pytest.mark.parametrize("method", METHODS, ids=lambda method: type(method).__name__)
 @pytest.mark.parametrize("tool_choice", ["auto", "required"])
 def test_both_routes_hand_over_the_voted_call(method, tool_choice):
     with serving(Waverer(), {"sample": method}) as site:

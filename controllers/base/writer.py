@@ -16,7 +16,7 @@ from scaffold import ConfigError, Generation, Steps, ToolCall, Usage
 from scaffold.controllers.base.method import Inner, output_of, sampling_of
 from scaffold.core.contracts.results import NO_USAGE, FinishReason
 from scaffold.core.contracts.tasks import current_defaults
-from scaffold.core.contracts.thoughts import THINK, marks_in, split_thoughts
+from scaffold.core.contracts.thoughts import THINK, begun, marks_in, split_thoughts
 from scaffold.core.contracts.tokens import TokenArray
 
 LONGEST_CHARACTER = 4  # In bytes, and so in tokens.
@@ -184,6 +184,19 @@ class Writer:
         """Read anew each time, since a worker may learn its defaults only when it starts."""
         defaults = self._defaults_of(self.sampling.get("worker_tag", "generation"))
         return self.sampling.get(name, defaults.get(name))
+
+
+def closing_of(thought: str, cue: str, mark: str | None = None) -> str:
+    """What closes a raw thought, with `mark` or the model's own, and opens the answer."""
+    marks = marks_in(thought) or THINK
+    if not mark and not marks.headers and marks.closing in thought:
+        return cue
+    if mark or marks is THINK:
+        return "\n" * (not thought.endswith("\n")) + f"{mark or THINK.closing}\n\n{cue}"
+    # A cap may fall between the tokens of a mark. With no cue, the model picks its header.
+    ending = marks.closing + marks.header * bool(cue)
+    written = ending if thought.endswith(ending) else begun(ending, thought)
+    return ending.removeprefix(written) + cue
 
 
 def _begun_before(tokens: TokenArray, character: int) -> TokenArray:

@@ -8,10 +8,11 @@ from pydantic import Field
 
 from scaffold import BudgetExceeded, ConfigError, Generation, ScaffoldingOutput, Steps, note
 from scaffold.controllers.answers import extract_answer
+from scaffold.controllers.answers.extract import is_only_thought
 from scaffold.controllers.base.method import Count, Inner, Method, Text, as_output
 from scaffold.controllers.base.sample import Sample
-from scaffold.controllers.base.writer import BLANK, Draft, Writer
-from scaffold.core.contracts.thoughts import THINK, begun, marks_in
+from scaffold.controllers.base.writer import BLANK, Draft, Writer, closing_of
+from scaffold.core.contracts.thoughts import THINK, marks_in
 
 
 @dataclass(frozen=True)
@@ -83,15 +84,9 @@ class BudgetForcing(Method):
     def _closing(self, draft: Generation) -> str:
         """What leads from the thought to the answer. Nothing, if the draft is the answer."""
         cue = self.cue if draft.finish_reason == "length" else ""
-        if draft.reasoning is None or draft.text or draft.tool_calls:
+        if not is_only_thought(draft):
             return f"\n\n{cue}" if draft.finish_reason == "length" else ""
-        marks = marks_in(draft.raw_text) or THINK
-        if marks is THINK or self.end != THINK.closing:
-            return "\n" * (not draft.raw_text.endswith("\n")) + f"{self.end}\n\n{cue}"
-        # The cap may fall between the tokens of a mark. With no cue, the model picks its header.
-        ending = marks.closing + marks.header * bool(cue)
-        written = ending if draft.raw_text.endswith(ending) else begun(ending, draft.raw_text)
-        return ending.removeprefix(written) + cue
+        return closing_of(draft.raw_text, cue, None if self.end == THINK.closing else self.end)
 
 
 def _unclosed(draft: Draft) -> Draft:

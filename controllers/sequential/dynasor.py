@@ -13,9 +13,10 @@ from scaffold import (
     run_parallel,
 )
 from scaffold.controllers.answers import same_answer
+from scaffold.controllers.answers.extract import is_only_thought
 from scaffold.controllers.base.method import Count, Inner, Method, Same, as_output, conclude
 from scaffold.controllers.base.sample import Sample
-from scaffold.controllers.base.writer import BLANK, LONGEST_CHARACTER, Draft, Writer
+from scaffold.controllers.base.writer import BLANK, LONGEST_CHARACTER, Draft, Writer, closing_of
 
 _CUE = "... Oh, I suddenly got the answer to the whole problem, **Final Answer**\n\n\\[ \\boxed{"
 _HESITATION = re.compile(r"\b(?:wait|hold|but|okay|no|hmm)\b", re.IGNORECASE)
@@ -120,8 +121,11 @@ def _boxed(reply: str) -> str | None:
 
 
 def _output(trace: Draft, probed: str | None, errors: list[BaseException]) -> ScaffoldingOutput:
-    output = as_output(trace.generation())
+    generation = trace.generation()
+    output = as_output(generation)
     if probed is not None:
         text = f"{output.text}\n\nFinal answer: \\boxed{{{probed}}}".lstrip()
+        if is_only_thought(generation):  # Left open, it would count as a sample with no answer.
+            output = as_output(trace.insert(closing_of(trace.raw_text, text)).generation())
         output = output.model_copy(update={"text": text, "answer": probed})
     return conclude(output, [output, *errors], candidates=[])

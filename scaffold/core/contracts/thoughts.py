@@ -11,8 +11,9 @@ controller cannot know which model it will run on.
 import re
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from itertools import islice
 
-_TAG = re.compile(r"<[^<>]+>|\[[^\[\]]+\]|◁[^▷]+▷")
+_TAG = re.compile(r"<[^<>]+>|\[[^\[\]]+\]|◁[^◁▷]+▷")
 
 
 @dataclass(frozen=True)
@@ -101,6 +102,7 @@ _OPENING = re.compile(
     re.MULTILINE,
 )
 _CLOSING = re.compile("|".join(re.escape(marks.closing) for marks in THOUGHT_MARKS))
+_MOST_QUOTES = 32  # To judge one takes a pass over the reply.
 _CALL = re.compile(r" to(?:=|\Z)")  # gpt-oss may name a call's recipient before its channel.
 
 
@@ -158,7 +160,10 @@ def after_template(rendered: str, prefix: str, marks: ThoughtMarks = THINK) -> t
 
 def begun(mark: str, text: str) -> str:
     """The longest start of the mark, short of all of it, with which the text ends."""
-    return next(filter(text.endswith, (mark[:size] for size in reversed(range(len(mark))))), "")
+    start = text.find(mark[0], max(0, len(text) - len(mark) + 1))
+    while start >= 0 and not mark.startswith(text[start:]):
+        start = text.find(mark[0], start + 1)
+    return text[start:] if start >= 0 else ""
 
 
 def split_thoughts(raw_text: str, opened: str = "") -> tuple[str | None, str]:
@@ -166,6 +171,8 @@ def split_thoughts(raw_text: str, opened: str = "") -> tuple[str | None, str]:
 
     `opened` is the `open_thought` of the prompt and the prefix. None of it is new reasoning.
     """
+    if not opened and not _TAG.search(raw_text):
+        return None, raw_text
     splitter = ThoughtSplitter(opened)
     reasoning, answer = map("".join, zip(splitter.push(raw_text), splitter.flush(), strict=True))
     return reasoning if splitter.has_thought else None, answer
@@ -176,7 +183,7 @@ def split_unopened(text: str) -> tuple[str | None, str]:
 
     Only the closing mark shows such a thought. A reply that merely quotes the mark stays whole.
     """
-    for match in _CLOSING.finditer(text):
+    for match in islice(_CLOSING.finditer(text), _MOST_QUOTES):
         marks = next(each for each in THOUGHT_MARKS if each.closing == match.group())
         before, after = text[: match.start()], text[match.end() :]
         if marks.opening in before:

@@ -125,6 +125,16 @@ def test_a_trace_that_ends_by_itself_gives_its_own_answer():
     assert (output.text, output.answer, output.generation.reasoning) == ("So 6", "6", "a b")
 
 
+@pytest.mark.parametrize(
+    "thought", ["<think>a b", "<think>a b</think>", "<|channel|>analysis<|message|>a b"]
+)
+def test_a_thought_that_has_settled_is_a_whole_sample(thought):
+    script = [f"{thought} c", "5}", " d e f"]
+    output = run_scripted(Dynasor(chunk_tokens=2, agree=1), "q", script).output
+    assert (output.answer, output.cut_short, output.generation.reasoning) == ("5", 0, "a b")
+    assert output.generation.text == output.text == r"Final answer: \boxed{5}"
+
+
 def test_a_vote_over_dynasor_runs():
     method = MajorityVote(Dynasor(chunk_tokens=4, agree=1), n=3)
     assert dynasor(["1}", "2}", "2}"], method).output.answer == "2"

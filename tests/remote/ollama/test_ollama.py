@@ -108,11 +108,12 @@ def test_tools_thoughts_and_images_get_ollamas_own_shapes(ollama):
     ]
     result = generate(worker, chat, tools=[weather])
     assert (result.reasoning, result.tool_calls) == ("Hmm.", [call])
-    question, turn, outcome = server.bodies[-1]["messages"]
+    [sent] = [body for body in server.bodies if "tools" in body]
+    question, turn, outcome = sent["messages"]
     assert (question["content"], question["images"]) == ("Here?", ["AAAA"])
     assert turn["tool_calls"][0]["function"]["arguments"] == call.arguments
     assert outcome["tool_name"] == "weather"
-    place = server.bodies[-1]["tools"][0]["function"]["parameters"]["properties"]["place"]
+    place = sent["tools"][0]["function"]["parameters"]["properties"]["place"]
     assert place["properties"]["city"]["type"] == "string"
 
 

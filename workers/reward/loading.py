@@ -16,6 +16,11 @@ from scaffold.workers.reward.published import recognise
 from scaffold.workers.shared.pretrained import whereabouts
 
 _BY_TOKEN, _BY_TEXT = "ForTokenClassification", "ForSequenceClassification"
+_KEEP_THE_NAME = "If it is a copy of a published model, give its folder that model's name."
+_WEIGHT_FILES = (
+    *("model.safetensors.index.json", "model.safetensors"),
+    *("pytorch_model.bin.index.json", "pytorch_model.bin"),
+)
 
 
 @dataclass(frozen=True)
@@ -66,14 +71,14 @@ class TrainedHead:
         return getattr(transformers, f"AutoModel{kind}")
 
 
-_KEEP_THE_NAME = "If it is a copy of a published model, give its folder that model's name."
-
-
 def _weight_names(name: str, place: Mapping[str, Any]) -> Collection[str]:
-    find = partial(cached_file, name, _raise_exceptions_for_missing_entries=False, **place)
-    for file in ("model.safetensors", "pytorch_model.bin"):
-        if index := find(filename=f"{file}.index.json"):
-            return list(json.loads(Path(index).read_bytes())["weight_map"])
-        if path := find(filename=file):
-            return list(load_state_dict(path, map_location="meta"))
+    """Files that are all missing or out of reach are left for `from_pretrained` to report."""
+    for file in _WEIGHT_FILES:
+        try:
+            path = str(cached_file(name, file, **place))
+        except OSError:
+            continue
+        if file.endswith(".json"):
+            return list(json.loads(Path(path).read_bytes())["weight_map"])
+        return list(load_state_dict(path, map_location="meta"))
     return ()

@@ -31,7 +31,7 @@ class LocalRewardWorker(FunctionWorker):
 
     A classifier with one output gives that logit, and one with more the probability of `label`.
     A step model gives a probability for each step, and the last of them as the score.
-    The published models that `published` lists need no option but their name.
+    A model in the table of `published.py`, such as Qwen2.5-Math-PRM, needs only its name.
 
     Args:
         label: The name or index of the good class. Of two, the default is the one whose name
@@ -99,17 +99,10 @@ class LocalRewardWorker(FunctionWorker):
         if not type(base).__module__.startswith("transformers."):
             width, moved_output = self._try_own_code(Encoder(loaded.tokenizer, form, 1 << 30, None))
         _, self._reward_scale = self._scores(torch.zeros(1, width))
-        reading = (
-            self._label,
-            self._columns,
-            form.step_separator,
-            form.template,
-            longest,
-            truncate,
-        )
+        reading = (self._label, self._columns, form.step_separator, form.template)
         # Only what is set, so that the journals of a model that needs none of these stay valid.
         rarer = (form.layout, form.system, form.prompt_end, self._problem, moved_output)
-        self._reading = ascii((*reading, *filter(None, rarer)))
+        self._reading = ascii((*reading, longest, truncate, *filter(None, rarer)))
         self._digest = loaded.fingerprint()
         self._watch = WeightWatch(loaded) if loaded.model is model else None
 

@@ -15,7 +15,7 @@ from tests.workers.reward.checkpoints import (
     SkyworkO1,
     SkyworkV2,
 )
-from tests.workers.reward.test_reward import score
+from tests.workers.reward.test_reward import rate_on, score
 
 STEP_MODELS = [MathShepherd, RLHFlow, QwenPRM, SkyworkO1]
 MODELS = [SkyworkV2, ArmoRM, *STEP_MODELS]
@@ -200,3 +200,17 @@ def test_options_that_describe_the_input_keep_their_meaning_and_their_journals(m
 def test_an_option_that_the_models_format_has_no_place_for_is_refused(made, kind, options):
     with pytest.raises(ConfigError, match=f"takes no {next(iter(options))}"):
         load(made[kind].folder, **options)
+
+
+def test_a_sharded_checkpoint_is_known_by_its_index(made, tmp_path):
+    model, folder = made[MathShepherd], tmp_path / MathShepherd.name
+    model.model.save_pretrained(folder, max_shard_size="200KB")
+    model.tokenizer.save_pretrained(folder)
+    assert (folder / "model.safetensors.index.json").exists()
+    assert load(folder).fingerprint.endswith(load(model.folder)._reading)
+
+
+@pytest.mark.parametrize("kind", [ArmoRM, SkyworkO1])
+def test_a_journal_replays_a_head_that_was_loaded_again(made, kind, tmp_path):
+    runs = [rate_on(tmp_path / "journal", load(made[kind].folder)) for _ in range(2)]
+    assert [run.replayed for run in runs] == [False, True]

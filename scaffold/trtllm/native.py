@@ -49,7 +49,11 @@ class NativeGenerationController(Controller):
 
 
 class NativeRewardController(Controller):
-    """Sets `scores`, with one for each `RewardTask` or finished `GenerationTask`."""
+    """Sets `scores`, with one for each `RewardTask` or finished `GenerationTask`.
+
+    A `GenerationTask` that has no output yet is a question to a judge. The reward worker generates
+    its reply, and `scores` is left for a subclass to set.
+    """
 
     class WorkerTag(Enum):
         REWARD = "reward"
@@ -57,20 +61,16 @@ class NativeRewardController(Controller):
     scores: list[float] | None = None
 
     def process(self, tasks: list[GenerationTask | RewardTask], **kwargs: Any) -> Steps[None]:
-        asked = [self._reward_task(task) for task in tasks]
+        asked = [task if _asks_a_judge(task) else self._reward_task(task) for task in tasks]
         for task in asked:
             task.worker_tag = self.WorkerTag.REWARD
         yield asked
-        self.scores = [self._score(task) for task in asked]
+        rated = [task for task in asked if isinstance(task, RewardTask)]
+        self.scores = list(map(self._score, rated)) if len(rated) == len(asked) else None
 
     def _reward_task(self, task: GenerationTask | RewardTask) -> RewardTask:
         if isinstance(task, RewardTask):
             return task
-        if task.output_str is None:
-            raise ConfigError(
-                f"{type(self).__name__} got a GenerationTask with no output_str to score. "
-                "Generate first, or pass a RewardTask."
-            )
         return RewardTask(
             input_str=task.input_str,
             output_str=task.output_str,
@@ -80,6 +80,10 @@ class NativeRewardController(Controller):
     def _score(self, task: RewardTask) -> float:
         assert task.reward_value is not None
         return task.reward_value
+
+
+def _asks_a_judge(task: GenerationTask | RewardTask) -> bool:
+    return isinstance(task, GenerationTask) and task.output_str is None
 
 
 class PRMController(NativeRewardController):

@@ -159,8 +159,12 @@ def test_the_reward_controller_scores_generations_and_reward_tasks():
     )
     assert scores == [31, 2]
     assert (tasks[0].output_str, tasks[1].reward_value) == ("d", 2)
-    with pytest.raises(ConfigError, match="no output_str"):
-        scores_of(NativeRewardController(), [ask("q")], len)
+
+
+def test_the_reward_worker_can_be_a_judge_that_generates():
+    question = ask("Is it right?")
+    assert scores_of(NativeRewardController(), [question], lambda task: "Yes") is None
+    assert question.output_str == "Yes"
 
 
 @pytest.mark.parametrize(("split_steps", "score"), [(True, 0.125), (False, 0.5)])

@@ -7,6 +7,8 @@ from pathlib import Path
 
 import pytest
 
+from scaffold.testing import run_scripted
+
 EXAMPLES = Path(__file__).parents[1] / "examples"
 
 
@@ -21,11 +23,37 @@ def run_example(capsys, monkeypatch):
 
 
 def test_demo(run_example):
-    printed = run_example("demo.py", "--questions", "4", "-n", "3")
-    rows = re.findall(r"\W (\w[\w ]*?) +\W +(\d)/4 \W +(\d+)% \W +(\d+) \W +[\d.]+ ", printed)
-    assert [row[0] for row in rows] == ["greedy", "one sample", "vote of 3", "best of 3"]
-    assert all(int(share) == 25 * int(right) for _, right, share, _ in rows)
-    assert int(rows[3][3]) > 2 * int(rows[1][3]) > 0
+    printed = run_example("demo.py", "--questions", "4", "-n", "8")
+    rows = re.findall(r"\W (\w[\w ]*?) +\W +\d/4 \W +(\d)/4 \W +(\d+) \W +[\d.]+ ", printed)
+    [(greedy, right, tokens), (retries, more_right, more_tokens)] = rows
+    assert (greedy, retries) == ("greedy", "up to 8 retries")
+    assert int(more_right) >= int(right) > 0
+    assert int(more_tokens) > int(tokens) > 0
+    assert ("(wrong)" in printed) == (more_right > right)
+
+
+def test_the_demo_grades_on_inputs_that_the_method_never_gets():
+    demo = runpy.run_path(str(EXAMPLES / "demo.py"))
+    passes, question = demo["passes"], demo["make_questions"]()[1]
+    [(first, first_sum), (_, second_sum)] = question.examples
+    learnt_by_heart = f"{first_sum} if numbers == {first} else {second_sum}"
+    assert not any(str(given) in question.prompt for given, _ in question.hidden)
+    assert passes("sum(x for x in numbers if x % 2 == 0)", question.hidden)
+    assert not passes(learnt_by_heart, question.hidden)
+
+    drafts = ["sum(numbers)", "sum(", learnt_by_heart]
+    run = run_scripted(
+        demo["write"], question.prompt, drafts, examples=question.examples, retries=2
+    )
+    assert run.output == learnt_by_heart
+    assert {(task.prompt, task.max_tokens) for task in run.tasks} == {(question.prompt, 48)}
+
+
+@pytest.mark.parametrize("code", ["open", "__import__", "numbers.count", "2 ** 4", "1001"])
+def test_the_demo_refuses_a_draft_that_could_reach_a_file_or_stall(code):
+    passes = runpy.run_path(str(EXAMPLES / "demo.py"))["passes"]
+    assert passes("[len] and 1", [([], 1)])
+    assert not passes(f"[{code}] and 1", [([], 1)])
 
 
 def test_custom_controller(run_example):

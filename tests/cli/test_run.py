@@ -245,7 +245,8 @@ def test_view_takes_a_journal_or_its_output(fake, command):
     assert command("view", "out.jsonl").out == "out.jsonl.journal.html\n"
     assert command("view", "out.jsonl.journal", "-o", "page.html").code == 0
     assert "<html" in Path("page.html").read_text()
-    assert "is a folder" in command("view", ".").mistake
+    Path("empty").mkdir()
+    assert "is a folder" in command("view", "empty").mistake
     assert "not a journal" in command("view", "in.txt").mistake
     assert ".html" in command("view", "out.jsonl", "-o", "in.txt").mistake
 

@@ -146,6 +146,8 @@ class Attempt:
         self._repeats.cut_task(node)
         head = {"type": "task", "request": self._request, "attempt": self._id, "key": entry.key}
         record = cast(TaskEnd, head | node)
+        if model := _model_of(entry.worker):
+            record["model"] = model
         if entry.checkpoints:
             record["checkpoints"] = dict(entry.checkpoints)
         # If the weights changed meanwhile, nobody knows which ones gave this result.
@@ -287,6 +289,11 @@ class Attempt:
                 f"The journal cannot replay a {name}, since JSON cannot hold a {error}. "
                 "Such tasks will run again on a rerun.",
             )
+
+
+def _model_of(worker: Worker) -> str | None:
+    pooled = (_model_of(each) for each in worker._pooled_workers())
+    return worker._model_name or next(filter(None, pooled), None)
 
 
 def _is_refused(task: Task[Any] | None) -> bool:

@@ -4,7 +4,7 @@ A sample becomes `{"$sample": n}`, its place in the note's `samples`. A text tha
 becomes `{"$text": [path, field]}`.
 """
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import Any
@@ -37,12 +37,13 @@ class Notes:
         samples: list[dict[str, Any]] = []
         places: dict[object, int] = {}
 
-        def refer(value: Any, above: tuple[int, ...]) -> Any:
+        def refer(value: Any, above: tuple[int, ...], before: int = 0) -> Any:
+            """`before` counts the same object earlier in a list, as when tasks share an error."""
             if isinstance(value, str):
                 return self._text(value)
             if isinstance(value, Sample):
-                path = self._origin(value, owner)
-                place = places.setdefault(path or id(value), len(samples))
+                path = self._origin(value, owner, before)
+                place = places.setdefault(path or (id(value), before), len(samples))
                 if place == len(samples):
                     samples.append(self._sample(value, path))
                 return {"$sample": place}
@@ -53,7 +54,11 @@ class Notes:
             above = (*above, id(value))
             if isinstance(value, Mapping):
                 return {key: refer(item, above) for key, item in value.items()}
-            return [refer(item, above) for item in value]
+            items, seen = [], Counter[int]()
+            for item in value:
+                items.append(refer(item, above, seen[id(item)]))
+                seen[id(item)] += 1
+            return items
 
         stored = StoredNote(title=note.title, facts=plain(refer(note.facts, ()), lenient=True))
         if samples:
@@ -73,11 +78,13 @@ class Notes:
             fields |= {"answer": sample.answer, "score": sample.score}
         return {name: value for name, value in fields.items() if value is not None}
 
-    def _origin(self, sample: Sample, owner: Path) -> Path | None:
+    def _origin(self, sample: Sample, owner: Path, before: int) -> Path | None:
         """The outermost span below the note's that ended with the sample, or with its original."""
         found = [path for each in _identities(sample) for path in self._origins.get(each, ())]
-        below = (path for path in found if path != owner and path[: len(owner)] == owner)
-        return next(below, None) or next((path for path in found if path and path != owner), None)
+        found = [path for path in dict.fromkeys(found) if path and path != owner]
+        found = [path for path in found if path[: len(owner)] == owner] or found
+        outermost = [path for path in found if len(path) == len(found[0])]
+        return outermost[before] if before < len(outermost) else None
 
     def _text(self, text: str) -> Any:
         source = self._texts.get(text.strip()) if len(text) >= _WORTH_NAMING else None

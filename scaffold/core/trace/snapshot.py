@@ -1,4 +1,4 @@
-"""A trace as JSON data, which is what the journal stores and what the HTML is made from."""
+"""A trace as JSON data, which is what the journal stores and what a page is made from."""
 
 import dataclasses
 from collections.abc import Mapping, Sequence
@@ -20,7 +20,7 @@ _PER_TOKEN = {"token_ids", "prompt_token_ids", "logprobs"}
 _DEFAULTS = {
     "tool_calls": [], "finish_reason": "stop", "budget_exceeded": False, "failed": 0, "cut_short": 0
 }  # fmt: skip
-_BRIEF = 200  # Characters of a text.
+BRIEF = 200  # Characters of a text.
 _FEW = 20  # Items of a list.
 _DEEPEST = 8
 
@@ -61,6 +61,7 @@ class Node(TypedDict):
     ended: float | None
     task: NotRequired[dict[str, Any]]
     worker: NotRequired[str]
+    model: NotRequired[str]
     usage: NotRequired[Counts]
     result: NotRequired[Any]
     error: NotRequired[str]
@@ -150,7 +151,7 @@ def _stated(model: BaseModel, but: set[str]) -> dict[str, Any]:
 def _shorten(value: Any, depth: int = 0) -> Any:
     """The start of a value, found without going through the whole of it."""
     if isinstance(value, str):
-        return value[:_BRIEF] + "…" if len(value) > _BRIEF else value
+        return value[:BRIEF] + "…" if len(value) > BRIEF else value
     if value is None or isinstance(value, int | float | bytes | bytearray | memoryview | range):
         return value
     if depth > _DEEPEST:
@@ -166,7 +167,7 @@ def _shorten(value: Any, depth: int = 0) -> Any:
     elif dataclasses.is_dataclass(value) and not isinstance(value, type):
         value = {each.name: getattr(value, each.name, None) for each in dataclasses.fields(value)}
     if isinstance(value, Mapping):
-        return {name: _shorten(item, depth + 1) for name, item in islice(value.items(), _BRIEF)}
+        return {name: _shorten(item, depth + 1) for name, item in islice(value.items(), BRIEF)}
     if isinstance(value, Sequence | set | frozenset):
         return [_shorten(item, depth + 1) for item in islice(value, _FEW)]
     return value

@@ -7,7 +7,7 @@ from typing import Any
 
 from scaffold.core.contracts.request import Path
 from scaffold.core.contracts.tasks import Task, tag_name
-from scaffold.core.trace.html import notebook_html
+from scaffold.core.trace.notebook import notebook_html
 from scaffold.core.trace.span import Span, Status
 
 _brief = reprlib.Repr()

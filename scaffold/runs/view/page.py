@@ -1,57 +1,124 @@
-"""A journal as one HTML page that needs nothing else.
+"""A journal, a run or an evaluation as one HTML page that needs nothing else.
 
-Each request is stored in the page as data, and becomes elements only when it is opened.
+Each request's tree is a block of JSON of its own, which is parsed when it is opened or searched.
+A last block has the runs, with a short entry for each request.
 """
 
-import base64
-import hashlib
-import html
-import json
-import math
+import itertools
 import os
-from collections.abc import Iterator, Mapping
-from contextlib import closing, suppress
-from importlib.resources import files
+from collections.abc import Iterator
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
-from string import Template
-from typing import Any, cast
+from typing import Any, TextIO
 
 from scaffold.core.base.errors import ConfigError
 from scaffold.core.journal.file import JournalReader
-from scaffold.core.journal.records import Record, Start, TaskEnd
-from scaffold.core.trace.html import as_text, duration, gist, stylesheet, trace_html
-from scaffold.core.trace.snapshot import Node
+from scaffold.core.trace.html import embed, frame
+from scaffold.core.trace.shown import shown
+from scaffold.runs.output.manifest import Manifest
+from scaffold.runs.output.output import beside
+from scaffold.runs.view.attempts import attempts
+from scaffold.runs.view.entries import Entry, entry_of
+from scaffold.runs.view.evaluation import outputs_in, read_report, report_for_page
+from scaffold.runs.view.outputs import runs_of_output
+from scaffold.runs.view.runs import Run, split_into_runs
+from scaffold.runs.view.unnoted import add_notes
 
-_PREVIEW = 200
+_SCRIPT = Path(__file__).with_name("script")
 
 
-def write_page(journal_path: str | os.PathLike[str], out_path: str | os.PathLike[str]) -> int:
-    """Write the page, and return how many requests it shows. The run may still be going."""
-    out, count = Path(out_path), 0
-    draft = out.resolve().with_name(f"{out.name}.partial")  # So that a failure spares the old page.
-    with closing(JournalReader(journal_path)) as journal:
-        head, tail = _frame(journal.path.name)
-        try:
-            if out.exists() and out.samefile(journal.path):
-                raise ConfigError(f"{out} is the journal itself. Give the page another name.")
-            if _is_no_page(out):
-                raise ConfigError(f"{out} exists, and is no web page. Give the page another name.")
-            with draft.open("w", encoding="utf-8", errors="backslashreplace") as page:
-                page.write(head)
-                for request in journal.requests():
-                    for start, nodes in _attempts(journal.records(request)):
-                        page.write(_embed(_entry(start, nodes)))
-                        count += 1
-                page.write(tail)
-            if out.exists():
-                draft.chmod(out.stat().st_mode)
-            draft.replace(out.resolve())
-        except OSError as error:
-            raise ConfigError(f"Cannot write the page {out}: {error.strerror}.") from error
-        finally:
-            with suppress(OSError):
-                draft.unlink()
-    return count
+def write_page(source: str | os.PathLike[str], out_path: str | os.PathLike[str]) -> int:
+    """Write the page, and return how many requests it shows. The run may still be going.
+
+    `source` is a journal, a run's output, or a folder of outputs such as an evaluation's.
+    """
+    source, out = Path(source), Path(out_path)
+    if out.exists() and source.exists() and out.samefile(source):
+        raise ConfigError(f"{out} is the journal itself. Give the page another name.")
+    if _is_no_page(out):
+        raise ConfigError(f"{out} exists, and is no web page. Give the page another name.")
+    title = source.resolve().name if source.is_dir() else _output_of(source).name
+    head, tail = frame(title, _SCRIPT / "main.js", _SCRIPT / "page.css")
+    with _replacing(out) as page:
+        page.write(head)
+        reader = _Reader(page)
+        data: dict[str, Any] = {"title": title, "isFolder": source.is_dir()}
+        if source.is_dir():
+            report = read_report(source)
+            runs = reader.folder(source, outputs_in(source, report), has_report=report is not None)
+            data["report"] = report and report_for_page(report)
+        else:
+            runs = reader.file(source)
+        page.write(embed("page", data | {"runs": [run.listed() for run in runs]}) + tail)
+    return sum(len(run.entries) for run in runs)
+
+
+class _Reader:
+    """Reads runs, and meanwhile writes their requests' trees to the page."""
+
+    def __init__(self, page: TextIO) -> None:
+        self._page = page
+        self._numbers = itertools.count()
+
+    def folder(self, folder: Path, outputs: dict[Path, str], *, has_report: bool) -> list[Run]:
+        if not outputs and not has_report:
+            raise ConfigError(
+                f"{folder} is a folder with no evaluation or output in it. "
+                "Name a journal, or the -o of `scaffold run` or `scaffold eval`."
+            )
+        runs, earlier = [], []
+        for path, name in outputs.items():
+            *others, run = self.file(path)
+            run.name = name
+            runs.append(run)
+            earlier += others
+        return runs + earlier
+
+    def file(self, path: Path) -> list[Run]:
+        output = _output_of(path)
+        journal, manifest = beside(output, ".journal"), Manifest.read(beside(output, ".run.json"))
+        if manifest is None:
+            journal = journal if journal.is_file() else path
+            return split_into_runs(journal.name, self._entries(journal))
+        return runs_of_output(output, manifest, self._entries(journal) if journal.exists() else [])
+
+    def _entries(self, path: Path) -> list[Entry]:
+        entries = []
+        with closing(JournalReader(path)) as journal:
+            for request in journal.requests():
+                for attempt in attempts(journal.records(request)):
+                    number = next(self._numbers)
+                    add_notes(attempt)
+                    tree = shown(attempt.start["prompt"], attempt.nodes, attempt.tokens())
+                    self._page.write(embed(str(number), tree))
+                    entries.append(entry_of(attempt, number))
+        return entries
+
+
+def _output_of(path: Path) -> Path:
+    """The output whose journal this is, or else the path itself."""
+    output = path.with_name(path.stem) if path.suffix == ".journal" else path
+    return output if beside(output, ".run.json").is_file() else path
+
+
+@contextmanager
+def _replacing(out: Path) -> Iterator[TextIO]:
+    """A draft that takes the page's place once it is whole, so that a failure spares the old."""
+    draft = out.resolve().with_name(f"{out.name}.partial")
+    try:
+        with draft.open("w", encoding="utf-8", errors="backslashreplace") as page:
+            yield page
+        if out.exists():
+            draft.chmod(out.stat().st_mode)
+        draft.replace(out.resolve())
+    except OSError as error:
+        action = f"write the page {out}"
+        if error.filename not in (None, str(draft), str(out)):
+            action = f"read {error.filename}"
+        raise ConfigError(f"Cannot {action}: {error.strerror}.") from error
+    finally:
+        with suppress(OSError):
+            draft.unlink()
 
 
 def _is_no_page(path: Path) -> bool:
@@ -60,82 +127,3 @@ def _is_no_page(path: Path) -> bool:
         return False
     with path.open(encoding="utf-8-sig", errors="replace") as file:
         return file.read(1024).lstrip()[:1] not in ("", "<")
-
-
-def _attempts(records: list[Record]) -> Iterator[tuple[Start, list[Node]]]:
-    """Each attempt that succeeded, and the last one however far it got."""
-    starts = {record["attempt"]: record for record in records if record["type"] == "start"}
-    ends = {record["attempt"]: record for record in records if record["type"] == "end"}
-    tasks = {(r["attempt"], *r["path"]): r for r in records if r["type"] == "task"}
-    last = next(reversed(starts), None)
-    so_far: dict[tuple[int, ...], TaskEnd] = {}
-    first_time = None  # A resumed request keeps its place in the list.
-    for attempt, start in starts.items():
-        first_time = first_time or start["time"]
-        so_far |= {
-            tuple(task["path"]): task for task in tasks.values() if task["attempt"] == attempt
-        }
-        if attempt in ends:
-            nodes = [
-                cast(Node, {**tasks.get((node.get("attempt", ""), *node["path"]), {}), **node})
-                for node in ends[attempt]["nodes"]
-            ]
-        else:
-            nodes = _unfinished(start["controller"], so_far)
-        if nodes[0]["status"] == "done" or attempt == last:
-            yield {**start, "time": first_time}, nodes
-            so_far, first_time = {}, None
-
-
-def _unfinished(controller: str, tasks: Mapping[tuple[int, ...], TaskEnd]) -> list[Node]:
-    """A tree for a request that has no end record: its tasks, and the branches that they imply."""
-    nodes: dict[tuple[int, ...], Node] = {}
-    for path in {leaf[:depth] for leaf in tasks for depth in range(0, len(leaf), 2)} | {()}:
-        name = "branch" if path else controller
-        nodes[path] = Node(path=list(path), name=name, status="running", started=0, ended=None)
-    nodes |= tasks
-    return [nodes[path] for path in sorted(nodes)]
-
-
-def _entry(start: Start, nodes: list[Node]) -> dict[str, Any]:
-    root, result = nodes[0], nodes[0].get("result")
-    answer = result.get("answer") if isinstance(result, Mapping) else None
-    tasks = [node for node in nodes if "task" in node]
-    return {
-        "time": _finite(start["time"]),
-        "status": "unfinished" if root["status"] == "running" else root["status"],
-        "prompt": as_text(start["prompt"])[:_PREVIEW],
-        "outcome": (as_text(answer) or gist(root))[:_PREVIEW],
-        "calls": sum(task.get("usage", {}).get("calls", 0) for task in tasks),
-        "tokens": sum(task.get("usage", {}).get("completion_tokens", 0) for task in tasks),
-        "cancelled": sum(task["status"] == "cancelled" for task in tasks),
-        "seconds": _finite(duration(nodes)),
-        "html": trace_html(start["prompt"], nodes),
-    }
-
-
-def _finite(number: float) -> float:
-    """A browser parses no `Infinity`, so one damaged time would leave the whole page empty."""
-    return number if math.isfinite(number) else 0.0
-
-
-def _embed(entry: dict[str, Any]) -> str:
-    # With no "<" in it, nothing can end the element early.
-    data = json.dumps(entry, ensure_ascii=False).replace("<", "\\u003c")
-    return f'<script type="application/json">{data}</script>\n'
-
-
-def _frame(title: str) -> tuple[str, str]:
-    """The page before and after its requests."""
-    page, style, script = (
-        files("scaffold.runs.view").joinpath(f"view.{kind}").read_text("utf-8")
-        for kind in ("html", "css", "js")
-    )
-    head, tail = page.split("<!-- requests -->\n")
-    values = {
-        "title": html.escape(title),
-        "style": style + stylesheet(),
-        "script": script,
-        "script_hash": base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
-    }
-    return Template(head).substitute(values), Template(tail).substitute(values)

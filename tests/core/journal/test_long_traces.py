@@ -12,7 +12,7 @@ from scaffold.core.contracts.tokens import TokenArray
 from scaffold.core.journal.hashes import Hashes
 from scaffold.core.trace.repeats import Repeats
 from scaffold.runs.view.page import write_page
-from tests.core.helpers import After, echo, run_one, say
+from tests.core.helpers import After, echo, run_one
 
 
 def results(result):
@@ -33,15 +33,6 @@ def test_ten_times_the_steps_give_at_most_13_times_the_journal_and_page(tmp_path
     model = Scripted(16 if method == "beam search" else 64, ids=True)
     assert results(run(method, count, journal, model)) == results(first)
     assert (model.calls, journal.stat().st_size) == (0, sizes[1][0])
-
-
-def test_the_page_names_the_start_that_it_leaves_out():
-    def controller(prompt):
-        yield say("a" * 70 + "first")
-        yield say("a" * 70 + "second")
-
-    page = run_one(controller)._repr_html_()
-    assert "[the first 70 characters of task 0.0]\nsecond" in page
 
 
 @pytest.mark.parametrize("join", ["".join, list])

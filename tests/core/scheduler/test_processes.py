@@ -103,5 +103,5 @@ def test_in_a_jupyter_kernel(tmp_path, monkeypatch):
     contents = [message["content"] for message in messages]
     assert "".join(content.get("text", "") for content in contents) == "BLOCKING AWAITED\n"
     [shown] = [content["data"]["text/html"] for content in contents if "data" in content]
-    assert "&lt;B&gt;SHOWN" in shown
+    assert r"\u003cB&gt;SHOWN" in shown
     assert "GenerationTask" in shown

@@ -33,7 +33,7 @@ def test_a_page_replaces_only_a_page_and_only_once_it_is_whole(tmp_path, monkeyp
     before = {path: path.read_bytes() for path in tmp_path.iterdir()}
     with pytest.raises(ConfigError, match="is no web page"):
         page.write_page(journal, other)
-    monkeypatch.setattr(page, "_embed", lambda entry: 1 / 0)
+    monkeypatch.setattr(page, "embed", lambda name, data: 1 / 0)
     with pytest.raises(ZeroDivisionError):
         page.write_page(journal, out)
     assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before

@@ -1,0 +1,101 @@
+"""A request's lines in a journal, put together as the trees that are worth showing."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from typing import Any, NamedTuple, cast
+
+from scaffold.core.contracts.request import Path
+from scaffold.core.contracts.tokens import TokenArray
+from scaffold.core.journal.columns import load_tokens
+from scaffold.core.journal.records import Record, Start, TaskEnd
+from scaffold.core.trace.snapshot import Node
+
+
+class Attempt(NamedTuple):
+    """One run of a request. `nodes` is its tree, depth first."""
+
+    start: Start
+    nodes: list[Node]
+
+    def tokens(self) -> dict[Path, TokenArray]:
+        """Those of each task that kept its log-probabilities."""
+        found = {}
+        for node in self.nodes:
+            result = node.get("result")
+            if "task" in node and isinstance(result, Mapping) and result.get("logprobs"):
+                with suppress(ValueError):
+                    found[tuple(node["path"])] = load_tokens(result["logprobs"])
+        return found
+
+
+def attempts(records: list[Record]) -> Iterator[Attempt]:
+    """Each attempt that succeeded, and the last one however far it got."""
+    starts = {record["attempt"]: record for record in records if record["type"] == "start"}
+    ends = {record["attempt"]: record for record in records if record["type"] == "end"}
+    lines: dict[str, dict[Path, TaskEnd]] = {attempt: {} for attempt in starts}
+    for record in records:
+        if record["type"] == "task":
+            lines.setdefault(record["attempt"], {})[tuple(record["path"])] = record
+    last = next(reversed(starts), None)
+    so_far: dict[Path, TaskEnd] = {}
+    first_time = None  # A resumed request keeps its place in the list.
+    for attempt, start in starts.items():
+        first_time = first_time or start["time"]
+        so_far |= lines[attempt]
+        if attempt in ends:
+            nodes = [
+                cast(Node, {**lines.get(node.get("attempt", ""), {}).get(_path(node), {}), **node})
+                for node in ends[attempt]["nodes"]
+            ]
+        else:
+            nodes = _unfinished(start["controller"], so_far)
+        if nodes[0]["status"] == "done" or attempt == last:
+            _mend_repeats(nodes, lines)
+            yield Attempt({**start, "time": first_time}, nodes)
+            so_far, first_time = {}, None
+
+
+def whole(tasks: Mapping[Path, Node], node: Node, name: str) -> Any:
+    """A field of the node's task, with the start that it repeats. None if a part is lost."""
+    value: Any = node.get("task", {}).get(name)
+    seen = set()
+    wanted = None  # How much of the next task's field comes before `value`.
+    while (repeat := node.get("repeats", {}).get(name)) is not None:
+        wanted = repeat["count"] if wanted is None else min(wanted, repeat["count"])
+        path = tuple(repeat["path"])
+        if path in seen or path not in tasks:
+            return None
+        seen.add(path)
+        node = tasks[path]
+        own: Any = node.get("task", {}).get(name)
+        before = node.get("repeats", {}).get(name)
+        if {type(own), type(value)} not in ({str}, {list}):
+            return None
+        value = own[: max(0, wanted - (before["count"] if before else 0))] + value
+    return value
+
+
+def _mend_repeats(nodes: list[Node], lines: Mapping[str, Mapping[Path, TaskEnd]]) -> None:
+    """A replayed line may repeat a task whose place in this tree another task has taken."""
+    writers = {_path(node): node.get("attempt") for node in nodes}
+    for node in nodes:
+        writer = writers[_path(node)]
+        for name, repeat in node.get("repeats", {}).items():
+            is_foreign = writer in lines and writers.get(tuple(repeat["path"])) != writer
+            if is_foreign and (value := whole(lines[str(writer)], node, name)) is not None:
+                node["task"] = {**node["task"], name: value}
+                node["repeats"] = {k: v for k, v in node["repeats"].items() if k != name}
+
+
+def _unfinished(controller: str, tasks: Mapping[Path, TaskEnd]) -> list[Node]:
+    """A tree for a request that has no end record: its tasks, and the branches that they imply."""
+    nodes: dict[Path, Node] = {}
+    for path in {leaf[:depth] for leaf in tasks for depth in range(0, len(leaf), 2)} | {()}:
+        name = "branch" if path else controller
+        nodes[path] = Node(path=list(path), name=name, status="running", started=0, ended=None)
+    nodes |= {path: task.copy() for path, task in tasks.items()}
+    return [nodes[path] for path in sorted(nodes)]
+
+
+def _path(node: Node) -> Path:
+    return tuple(node["path"])

@@ -74,6 +74,8 @@ def build_method(
         raise ConfigError(
             f"{name} has no option {unknown[0]!r}. Its options are {', '.join(known)}."
         )
+    if not isinstance(options.get("sampling", {}), Mapping):
+        raise ConfigError("Set each field of the verdicts apart, as in sampling.max_tokens=512.")
     options |= nested.pop("sampling", {})
     for role, own in nested.items():
         if isinstance(part := options.get(role, "vote" if name == "cascade" else "sample"), str):

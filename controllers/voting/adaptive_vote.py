@@ -4,7 +4,7 @@ from dataclasses import KW_ONLY, dataclass, field
 from math import comb
 from typing import Any
 
-from scaffold import ScaffoldingOutput, Steps, run_parallel
+from scaffold import ScaffoldingOutput, Steps
 from scaffold.controllers.answers import extract_answer, same_answer
 from scaffold.controllers.base.method import Inner, Method, Outcome, Same, Share, Width, is_starved
 from scaffold.controllers.base.sample import Sample
@@ -31,10 +31,7 @@ class AdaptiveVote(Method):
         tally = Tally(self.extract, self.same, prompt, kwargs)
         outcomes: list[Outcome] = []
         while not is_starved(outcomes) and (size := self._wave(tally, len(outcomes))):
-            samples = [tally.read(self.inner(prompt, **kwargs)) for _ in range(size)]
-            for outcome in (yield from run_parallel(samples, return_exceptions=True)):
-                outcomes.append(outcome)
-                yield from tally.add(outcome)
+            outcomes += yield from tally.draw(self.inner(prompt, **kwargs) for _ in range(size))
         certainty = min(_lead_is_real(*poll.top_two()) for poll in tally.deciding())
         return tally.conclude(outcomes, certainty=certainty, threshold=self.threshold)
 

@@ -9,7 +9,7 @@ from typing import Annotated, Any
 
 from pydantic import Field
 
-from scaffold import ScaffoldingOutput, Steps, run_parallel
+from scaffold import ScaffoldingOutput, Steps
 from scaffold.controllers.answers import extract_answer, same_answer
 from scaffold.controllers.base.method import Inner, Method, Outcome, Same, Width, is_starved
 from scaffold.controllers.base.sample import Sample
@@ -38,10 +38,7 @@ class LeadVote(Method):
         tally = Tally(self.extract, self.same, prompt, kwargs)
         outcomes: list[Outcome] = []
         while not is_starved(outcomes) and (size := self._wave(tally, len(outcomes))) > 0:
-            samples = [tally.read(self.inner(prompt, **kwargs)) for _ in range(size)]
-            for outcome in (yield from run_parallel(samples, return_exceptions=True)):
-                outcomes.append(outcome)
-                yield from tally.add(outcome)
+            outcomes += yield from tally.draw(self.inner(prompt, **kwargs) for _ in range(size))
             if tally.voters:
                 tally.reweigh(_by_length(tally.voters))
         return tally.conclude(outcomes, gap=float(_gap(tally)), lead=self.lead)

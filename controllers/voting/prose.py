@@ -47,7 +47,7 @@ def _basis(sample: ScaffoldingOutput) -> Basis | None:
     if answer is None:
         return None if length < _FEWEST_WORDS or GIVING_UP.search(reply[-WINDOW:]) else "prose"
     is_set_off = NUMBER.fullmatch(reply.rstrip(".")) or last_statement(f"{text}\n")
-    if is_set_off or answer != extract_answer(text):
+    if is_set_off or not isinstance(answer, str) or answer != extract_answer(text):
         return "stated"
     # Code is full of sums, and none is its answer. A sentence without spaces reads as a lone word.
     if "```" in reply or (answer.isalpha() and len(words(answer)) >= _FEWEST_WORDS):

@@ -7,10 +7,10 @@ replies are prose, their agreement does.
 
 import functools
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from scaffold import CallTask, Generation, ScaffoldingOutput, Steps, note
+from scaffold import CallTask, Generation, ScaffoldingOutput, Steps, note, run_parallel
 from scaffold.controllers.answers import extract_answer, same_answer
 from scaffold.controllers.answers.choices import letter_of, options_in
 from scaffold.controllers.answers.extract import last_statement
@@ -86,6 +86,13 @@ class Tally:
         if is_reply:
             self.answers.add(index, answer, outcome, weight)
 
+    def draw(self, branches: Iterable[Steps[Any]]) -> Steps[list[Outcome]]:
+        """Run a wave of samples at once, and count them."""
+        outcomes = yield from run_parallel(map(self.read, branches), return_exceptions=True)
+        for outcome in outcomes:
+            yield from self.add(outcome)
+        return outcomes
+
     def deciding(self) -> list[Poll]:
         """The polls that bear on the result as it stands. A vote is over when all of them are."""
         if self.actions.keys() <= {NO_CALL}:
@@ -146,7 +153,11 @@ class Tally:
                 for sample, score in zip(samples, scores, strict=True)
             ] + (counts if self.actions in self.deciding() else [])
         note("Vote", tally=counts, samples=outcomes, chosen=samples[best], **facts)
-        return samples[best], result.confidence
+        winner = samples[best]
+        lone = (group.members[0] for group in self.answers.groups if len(group.members) == 1)
+        if result.is_prose and len(samples) > 1 and any(each is winner for each in lone):
+            winner = winner.model_copy(update={"answer": None})  # It merely ends on a number.
+        return winner, result.confidence
 
     def counts(self) -> list[dict[str, Any]]:
         """The groups, in the form that the viewer draws."""

@@ -96,6 +96,7 @@ def test_a_verdict_has_sampling_of_its_own():
         (lambda: Cascade(MajorityVote(), Sample(), confidence=90), "confidence=90"),
         (lambda: MajorityVote(Cascade(Sample(), MajorityVote(n=999)), n=999), "998,001"),
         (lambda: LeadVote(lead=0), "lead=0"),
+        (lambda: build_method("select", options={"sampling": 3}), "sampling.max_tokens"),
         (lambda: Select(group=1), "group=1"),
         (lambda: Select(template="Pick one."), "{candidates}"),
         (lambda: Select(tempo=1), "tempo"),

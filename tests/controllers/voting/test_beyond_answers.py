@@ -165,6 +165,8 @@ def test_a_stray_number_decides_nothing():
     assert extract_answer(stray) == extract_answer(again) == "3"
     output = vote([stray, again, *essays])
     assert (output.text, output.answer, output.confidence) == (essays[1], None, None)
+    output = vote([essays[0], f"{essays[1]} Get 8 hours of it.", essays[2]])
+    assert (output.candidates[1].answer, output.answer, "8" in output.text) == ("8", None, True)
     assert vote(["I have 3 cats.", *essays]).text == essays[1]
     method = BestOfN(n=4, weighted=True, scorer=lambda task: task.response == essays[2])
     assert run_scripted(method, "q", [stray, *essays]).output.text == essays[2]

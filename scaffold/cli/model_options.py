@@ -7,7 +7,12 @@ import scaffold.workers
 from scaffold import ConfigError
 from scaffold.cli.options import SAMPLING_FLAGS, Options
 
-_ONLY_AS_FLAGS = {"model": "--model", "base_url": "--base-url"}
+_ONLY_AS_FLAGS = {
+    "model": "--model",
+    "base_url": "--base-url",
+    "engine": "--engine",
+    "num_gpus": "--num-gpus",
+}
 _ALSO_FLAGS = {
     "device": "device",
     "dtype": "dtype",
@@ -27,7 +32,7 @@ _UNRECORDED = {
 
 
 def speak_of_a_local_model(options: Options) -> bool:
-    if options.given(*_ALSO_FLAGS.values()):
+    if options.given("engine", *_ALSO_FLAGS.values()):
         return True
     names = options.model_settings.keys()
     return bool(names and (names & _arguments(remote=False)) - _arguments(remote=True))
@@ -38,7 +43,8 @@ def check_model_options(options: Options, *, remote: bool) -> None:
     for name in settings:
         if name in _ONLY_AS_FLAGS:
             raise ConfigError(f"--model-option cannot set {name}. Use {_ONLY_AS_FLAGS[name]}.")
-        if name not in (known := _arguments(remote=remote)):
+        # vLLM has hundreds of options, and its worker checks them.
+        if options.engine != "vllm" and name not in (known := _arguments(remote=remote)):
             kind = "a server's" if remote else "a local"
             raise ConfigError(
                 f"There is no option {name!r} for {kind} model. Try {', '.join(sorted(known))}."
@@ -60,6 +66,8 @@ def arguments_for(options: Options, tag: str) -> dict[str, Any]:
 
 
 def recorded(options: Options) -> dict[str, Any]:
+    if options.engine == "vllm":  # Its fingerprint shows all the others, and some hold secrets.
+        return {"defaults": options.model_defaults} if options.model_defaults else {}
     return {n: value for n, value in options.model_settings.items() if n not in _UNRECORDED}
 
 

@@ -56,11 +56,15 @@ def open_workers(options: Options) -> Iterator[dict[str, Worker]]:
         raise ConfigError("--model-option is for a model that is given by its name or folder.")
     check_model_options(options, remote=bool(url))
     local = options.given("device", "dtype")
+    own = options.given("engine", "quantization")  # The reward model does not take these.
     if (url or not models) and (
-        idle := ({} if loads_reward else local) | options.given("num_gpus", "quantization")
+        idle := ({} if loads_reward else local) | own | options.given("num_gpus")
     ):
         flag = next(iter(idle)).replace("_", "-")
         raise ConfigError(f"--{flag} is for a local model, and these flags load none.")
+    if options.engine == "vllm" and options.device and not loads_reward:
+        raise ConfigError("vLLM takes no --device. Choose its GPUs with CUDA_VISIBLE_DEVICES.")
+    own |= options.given("dtype") if options.engine == "vllm" else local
     if not url and options.model in METHODS and not os.path.isdir(str(options.model)):
         raise ConfigError(f"-m is --model. For a method, write --method {options.model}.")
 
@@ -77,7 +81,7 @@ def open_workers(options: Options) -> Iterator[dict[str, Worker]]:
                 spec or model_name(options),
                 base_url=url,
                 num_gpus=options.num_gpus,
-                **({} if url else local | options.given("quantization")),
+                **({} if url else own),
                 **arguments_for(options, tag),
             )
             workers[tag] = stack.enter_context(worker)

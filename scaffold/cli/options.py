@@ -63,7 +63,7 @@ class Options:
     ] = None
     model_option: Annotated[
         list[str] | None,
-        model_flag("An argument of LocalWorker or OpenAIWorker. Repeatable.", metavar="NAME=VALUE"),
+        model_flag("An argument of the model's worker. Repeatable.", metavar="NAME=VALUE"),
     ] = None
     base_url: Annotated[
         str | None, model_flag("An OpenAI-compatible server. Default: $OPENAI_BASE_URL.")
@@ -82,10 +82,14 @@ class Options:
             metavar="TAG=MODEL",
         ),
     ] = None
+    engine: Annotated[
+        str | None, model_flag("What runs a local model: local, which is our own engine, or vllm.")
+    ] = None
     device: Annotated[str | None, model_flag("For local models: cpu, cuda, cuda:1 or mps.")] = None
     dtype: Annotated[str | None, model_flag("For local models: float32, bfloat16, ...")] = None
     quantization: Annotated[
-        str | None, model_flag("For local models on a CPU: int8 halves the weights' memory.")
+        str | None,
+        model_flag("int8 halves a local model's memory on a CPU. vLLM has its own methods."),
     ] = None
     num_gpus: Annotated[int | None, model_flag("Split the model over GPUs.", min=1)] = None
     option: Annotated[

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 
+from scaffold.workers import load_worker
 from tests.remote.fake_server import FakeServer, answer
 
 
@@ -69,3 +70,37 @@ def test_a_quantised_run_is_not_resumed_without_it(command, tiny_folder):
     assert "-int8' and is now" in command(*flags).err
     served = ["ask", "hi", "-m", "name", "--base-url", "http://127.0.0.1:1"]
     assert "for a local model" in command(*served, "--quantization", "int8").mistake
+
+
+def test_vllm_gets_the_flags_and_its_own_options(command, model, monkeypatch):
+    given = []
+
+    def load(name, **options):
+        given.append(options)
+        return model
+
+    monkeypatch.setattr("scaffold.workers.vllm.worker.VllmWorker", load)
+    monkeypatch.setattr("scaffold.workers.load_worker", load_worker)
+    os.environ["OPENAI_BASE_URL"] = "http://127.0.0.1:1"
+    Path("in.txt").write_text("hi\n")
+    flags = ["run", "in.txt", "-o", "out.jsonl", "-m", "name", "--engine", "vllm"]
+    assert command(*flags, *option("max-model-len=64", "hf_token=hush")).code == 0
+    assert command(*flags, "--num-gpus", 2, "--dtype", "float16", "--quantization", "fp8").code == 0
+    assert given == [
+        {"max_model_len": 64, "hf_token": "hush"},
+        {"tensor_parallel": 2, "dtype": "float16", "quantization": "fp8"},
+    ]
+    assert "hush" not in "".join(file.read_text() for file in Path().glob("out.jsonl*"))
+
+
+@pytest.mark.parametrize(
+    ("flags", "complaint"),
+    [
+        (["--engine", "sglang"], "engine must be 'local' or 'vllm'"),
+        (["--engine", "vllm", "--device", "cuda:1"], "CUDA_VISIBLE_DEVICES"),
+        (["--engine", "vllm", "--base-url", "http://127.0.0.1:1"], "--engine is for a local model"),
+        (option("engine=vllm"), "Use --engine"),
+    ],
+)
+def test_mistakes_with_an_engine(command, flags, complaint):
+    assert complaint in command("ask", "hi", "-m", "name", *flags).mistake

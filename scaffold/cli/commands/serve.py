@@ -87,8 +87,10 @@ def serve(
 
 
 def _engine_stats(worker: Worker) -> Callable[[], object] | None:
-    # The cheap test comes first, since naming the class loads torch.
-    if hasattr(worker, "stats") and isinstance(worker, scaffold.workers.LocalWorker):
+    # The cheap test comes first, since naming the classes loads their engines.
+    if hasattr(worker, "stats") and isinstance(
+        worker, scaffold.workers.LocalWorker | scaffold.workers.VllmWorker
+    ):
         return worker.stats
     return None
 

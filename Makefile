@@ -1,12 +1,13 @@
 PYTHON ?= python3
 BIN := .venv/bin
+PEERS := .venv/peers
 OLDEST := .venv/oldest
 WHEELS := .wheels
 WHEELS_FOR ?= 3.12
 PARALLEL := --numprocesses 2 --dist loadfile
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
 
-.PHONY: demo test lint test-oldest gpu-check gpu-wheels
+.PHONY: demo test lint test-peers test-oldest gpu-check gpu-wheels
 
 demo: .venv/.installed
 	$(BIN)/python examples/demo.py
@@ -19,6 +20,16 @@ lint: .venv/.installed-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# Slow tests against real clients, trainers and vLLM. VLLM_PYTHON names a Python that has vLLM.
+test-peers: $(PEERS)/.installed
+	$(PEERS)/bin/pytest tests/peers
+
+$(PEERS)/.installed: pyproject.toml constraints.txt $(wildcard tests/peers/*.txt) | $(BIN)/python
+	$(BIN)/python -m venv $(PEERS)
+	$(PEERS)/bin/pip install --quiet --constraint constraints.txt --editable '.[serve]' pytest pytest-timeout \
+	    $(foreach pins,$(wildcard tests/peers/*.txt),--requirement $(pins))
+	@touch $@
 
 # The lowest versions that pyproject.toml admits, which uv can resolve and pip cannot.
 # The benchmark is left out: its peers' settings are those of the pinned versions.

@@ -35,6 +35,12 @@ def replace_models(patch, smol):
         inspect.signature(LocalWorker).bind(*args, **kwargs)
         return Borrowed(smol, kwargs.get("defaults"))
 
+    patch.setattr("scaffold.workers.LocalWorker", local)
+    patch.setattr("scaffold.workers.local.LocalWorker", local)
+    replace_reward_models(patch)
+
+
+def replace_reward_models(patch):
     def reward(model, **kwargs):
         from transformers import AutoModelForSequenceClassification, AutoModelForTokenClassification
 
@@ -43,8 +49,6 @@ def replace_models(patch, smol):
         config = tiny_model(max_position_embeddings=4096).config
         return LocalRewardWorker(head.from_config(config), tokenizer=byte_tokenizer(), **kwargs)
 
-    patch.setattr("scaffold.workers.LocalWorker", local)
-    patch.setattr("scaffold.workers.local.LocalWorker", local)
     patch.setattr("scaffold.workers.LocalRewardWorker", reward)
 
 

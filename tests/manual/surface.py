@@ -21,11 +21,18 @@ from scaffold.cli.main import app
 from scaffold.controllers.registry import METHODS
 from scaffold.server.app import create_app
 from scaffold.server.bodies import ChatBody, CompletionBody
+from scaffold.server.responses.body import ResponseBody
 from scaffold.workers import LocalWorker
 from tests.manual.pages import ROOT
 
 SNAPSHOT = Path(__file__).with_name("public_api.txt")
-MODULES = ("scaffold", "scaffold.controllers", "scaffold.workers", "scaffold.testing")
+MODULES = (
+    "scaffold",
+    "scaffold.controllers",
+    "scaffold.workers",
+    "scaffold.testing",
+    "scaffold.trtllm",
+)
 
 _PROTOCOLS = {
     "__add__",
@@ -205,7 +212,11 @@ def routes():
 
 
 def _server():
-    bodies = {"POST /v1/chat/completions": ChatBody, "POST /v1/completions": CompletionBody}
+    bodies = {
+        "POST /v1/chat/completions": ChatBody,
+        "POST /v1/completions": CompletionBody,
+        "POST /v1/responses": ResponseBody,
+    }
     for route in routes():
         yield route
         if route in bodies:

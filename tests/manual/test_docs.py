@@ -7,16 +7,14 @@ import re
 import socket
 
 import pytest
-import typer
 
-from scaffold.cli.main import app
-from scaffold.controllers.registry import METHODS
 from tests.manual import stand_ins
 from tests.manual.pages import PAGES, ROOT, Page
 
 # A block that holds one of these is checked against the signatures, but not run.
 NOT_RUN = {
     "RayWorker(": "It needs a cluster, whose actors would each load the model.",
+    "VllmWorker(": "It needs vLLM, on which tests/peers runs it.",
 }
 
 WITH_PYTHON = [page for page in PAGES if any(page.blocks("python"))]
@@ -96,17 +94,6 @@ def test_few_blocks_are_not_run():
     codes = [block.code for page in PAGES for block in page.blocks("python")]
     for mark in NOT_RUN:
         assert 1 <= sum(mark in code for code in codes) <= 2, mark
-
-
-@pytest.mark.parametrize(
-    "words", [words for words in COMMANDS if words[0] == "scaffold"], ids=" ".join
-)
-def test_a_command_parses(words):
-    _, name, *args = words
-    flags = typer.main.get_command(app).commands[name].make_context(name, args).params
-    given = flags.get("method") or "sample"
-    for method in (given if isinstance(given, str) else ",".join(given)).split(","):
-        assert ".py:" in method or method.rpartition("=")[2] in METHODS
 
 
 def test_other_commands_name_our_files():

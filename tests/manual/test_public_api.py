@@ -14,15 +14,29 @@ from tests.manual.pages import PAGES, ROOT, Page
 ADVICE = """\
 The public interface differs from tests/manual/public_api.txt.
 
-A removal or a change (-) breaks the promise that programs written against a release keep working.
-So does a new argument that is required, or that moves a positional one. Restore the old form, and
-put the new one beside it.
+A removal or a change (-) breaks programs that were written against a release. So does a new
+argument that is required, or that moves a positional one. Make such a change only if users gain by
+it, and give its upgrade step in CHANGELOG.md.
 
 To record an addition (+), document it in docs/api.md and run: python -m tests.manual.surface
 """
 
+# What differs from the first release, and where the changelog says so.
+UPGRADE_STEPS = {
+    "class scaffold.Token: top_logprobs=[]": "`top_logprobs` are read-only",
+    "class scaffold.controllers.SelfRefine(Controller): good_enough=1.0": "Pass `good_enough`",
+    "class scaffold.controllers.TreeOfThoughts(Controller): scorer=Judge()": "evaluator was cut",
+    "class scaffold.workers.LocalWorker(Worker): process=False": "Pass `process=False`",
+}
+
 REFERENCE = Page(ROOT / "docs" / "api.md")
-NAMES = {path.rpartition(".")[2]: value for path, value in surface.public_names().items()}
+# TensorRT-LLM's names clash with ours, and have a page of their own.
+THEIRS = [path for path in surface.public_names() if path.startswith("scaffold.trtllm.")]
+NAMES = {
+    path.rpartition(".")[2]: value
+    for path, value in surface.public_names().items()
+    if path not in THEIRS
+}
 
 
 def differences(recorded, present):
@@ -41,6 +55,19 @@ def differences(recorded, present):
 def test_the_interface_is_as_recorded():
     if changed := differences(surface.SNAPSHOT.read_text(encoding="utf-8"), surface.describe()):
         pytest.fail("\n".join([ADVICE, *changed]), pytrace=False)
+
+
+def test_all_that_the_first_release_offered_is_still_there():
+    released = surface.SNAPSHOT.with_name("released_api.txt").read_text(encoding="utf-8")
+    gone = [line[2:] for line in differences(released, surface.describe()) if line[0] == "-"]
+    assert gone == list(UPGRADE_STEPS)
+    changelog = (ROOT / "CHANGELOG.md").read_text(encoding="utf-8")
+    assert [step for step in UPGRADE_STEPS.values() if step not in changelog] == []
+
+
+def test_the_page_on_tensorrt_llm_has_every_name_of_its_module():
+    shown = {span.partition("(")[0] for span in Page(ROOT / "docs/tensorrt-llm.md").code_spans()}
+    assert {path.rpartition(".")[2] for path in THEIRS} - shown == set()
 
 
 def test_a_changed_default_shows(monkeypatch):
@@ -86,7 +113,12 @@ def test_the_reference_shows_no_name_or_signature_that_we_lack():
 def test_calls_in_a_pages_text_name_real_arguments(page):
     for span in page.code_spans():
         name = span.partition("(")[0]
-        if name in NAMES and span.endswith(")") and "=" in span:
+        if (
+            name in NAMES
+            and page.path.name != "tensorrt-llm.md"
+            and span.endswith(")")
+            and "=" in span
+        ):
             with suppress(SyntaxError):  # A signature, with its `*`.
                 keywords = ast.parse(span, mode="eval").body.keywords
                 inspect.signature(NAMES[name]).bind_partial(

@@ -187,3 +187,18 @@ def test_killing_a_pools_server_loses_nothing(llama_program, wordy_gguf, streams
     assert "Replica 0 failed" in caplog.text
     assert [result.usage.completion_tokens for result in results] == lengths
     assert {handle.usage.calls for handle in handles} == {1}
+
+
+def test_llama_servers_responses_api_answers_as_its_chat_route_does(llama, llama_url):
+    chat = [
+        {"role": "user", "content": "Hello"},
+        {"role": "assistant", "content": "Hi", "reasoning_content": "Hmm."},
+        {"role": "user", "content": "Go on"},
+    ]
+    fields = {"prompt": chat, "seed": 1, "top_k": 5, "max_tokens": 6}
+    with OpenAIWorker("any", base_url=llama_url, api="responses") as worker:
+        ours, theirs = generate(worker, **fields), generate(llama, **fields)
+        filled = generate(worker, "word " * 470, ignore_eos=True)
+    assert (ours.text, ours.finish_reason) == (theirs.text, "length")
+    assert ours.usage.prompt_tokens == theirs.usage.prompt_tokens
+    assert filled.finish_reason == "length"

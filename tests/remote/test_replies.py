@@ -16,6 +16,10 @@ def scored(*pairs):
     return {"content": [{"token": t, "logprob": p, "top_logprobs": top} for t, p in pairs]}
 
 
+def thinking(text):
+    return {"type": "thinking", "thinking": [{"type": "text", "text": text}]}
+
+
 def test_a_usage_chunk_has_no_choices(serve):
     _, worker = serve([delta(role="assistant"), 0.02, delta("Hi there"), END, usage(9, 2, 4)])
     result = generate(worker)
@@ -61,6 +65,8 @@ def test_frames_may_be_split_anywhere(serve):
         [delta("<thi"), delta("nk>Let me see.</think>"), delta("\n\n4")],
         [delta(reasoning="Let me see."), delta("<think>Let me see.</think>4")],
         [delta("Let me see.\n</think>\n\n4")],
+        [delta("Let me see.</think>4")],
+        [delta([thinking("Let me")]), delta([thinking(" see."), {"type": "text", "text": "4"}])],
     ],
 )
 def test_reasoning_holds_the_thoughts_once(serve, frames):
@@ -132,7 +138,7 @@ def call(index, arguments, name=None, id=None):
     return delta(tool_calls=[part])
 
 
-@pytest.mark.parametrize("indexes", [(0, 0, 1), (None, None, None)])
+@pytest.mark.parametrize("indexes", [(0, 0, 1), (0, 0, 0), (None, None, None)])
 def test_tool_calls_are_put_together(serve, indexes):
     first, more, second = indexes
     frames = [call(first, '{"a"', "add", "c1"), call(more, ": 1}"), call(second, "", "now", "c2")]
@@ -151,3 +157,90 @@ def test_broken_arguments_are_an_error_unless_the_limit_cut_them(serve):
     assert (result.tool_calls, result.finish_reason) == ([], "length")
     with pytest.raises(WorkerError, match="add with arguments that are no JSON object"):
         generate(worker)
+
+
+def test_calls_at_one_index_need_no_ids_and_may_take_turns(serve):
+    unnamed = [call(0, '{"a": 1}', "add"), call(0, '{"a": 2}', "add")]
+    mixed = [call(0, "", "add", "c1"), call(0, '{"a"', "add", "c2")]
+    mixed += [call(0, '{"a": 1}', id="c1"), call(0, ": 2}", id="c2")]
+    _, worker = serve([*unnamed, END], [*mixed, END])
+    for _ in range(2):
+        assert [each.arguments for each in generate(worker).tool_calls] == [{"a": 1}, {"a": 2}]
+
+
+def test_a_call_may_repeat_its_name_in_every_chunk(serve):
+    frames = [call(0, piece, "add", "c1") for piece in ("", '{"a"', ": 1}")]
+    assert generate(serve([*frames, END])[1]).tool_calls == [
+        ToolCall(name="add", arguments={"a": 1}, id="c1")
+    ]
+
+
+def test_an_event_may_have_several_lines(serve):
+    lines = json.dumps(delta("Hi"), indent=1).splitlines()
+    event = "\n".join(["event: chunk", *(f"data: {line}" for line in lines)])
+    assert generate(serve([event, END])[1]).text == "Hi"
+
+
+@pytest.mark.parametrize("text", ["End it with </think>, as usual.", "The mark is `</think>`."])
+def test_an_answer_that_quotes_the_closing_mark_stays_whole(serve, text):
+    result = generate(serve(answer(text))[1])
+    assert (result.reasoning, result.text) == (None, text)
+
+
+def test_a_closing_mark_ends_no_thought_in_json_or_after_a_raw_prompt(serve):
+    text = '{"a": "Lyon.</think>Paris"}'
+    _, worker = serve(answer(text))
+    assert generate(worker, json_schema={}).text == generate(worker, raw=True).text == text
+
+
+@pytest.mark.parametrize("reason", ["insufficient_system_resource", "aborted", "brand_new"])
+def test_a_finish_reason_that_we_do_not_know_is_tried_again(serve, reason):
+    cut = answer("It is", finish=reason)
+    assert generate(serve(cut, answer("It is 4."))[1]).text == "It is 4."
+    with pytest.raises(WorkerError, match=reason):
+        generate(serve(cut, max_retries=0)[1])
+
+
+def test_half_a_surrogate_pair_is_joined_or_replaced(serve):
+    frames = [delta(reasoning="\ud835"), delta("a\ud835"), delta("\udc00b\udc00"), delta("\ud835")]
+    shown, handle = stream(serve([*frames, call(0, r'{"a": "\ud835"}', "f"), END])[1])
+    result = handle.output
+    assert (result.reasoning, result.text) == ("\ufffd", "a\U0001d400b\ufffd\ufffd")
+    assert result.tool_calls[0].arguments == {"a": "\ufffd"}
+    assert shown == result.raw_text
+    with pytest.raises(WorkerError, match="Bad \ufffd"):
+        generate(serve(Status(400, {"error": "Bad \ud835"}))[1])
+
+
+@pytest.mark.parametrize(
+    "counts",
+    [
+        {
+            "completion_tokens": 30,
+            "total_tokens": 39,
+            "prompt_tokens_details": {"cached_tokens": 4},
+            "completion_tokens_details": {"reasoning_tokens": 20},
+        },
+        # DeepSeek
+        {
+            "completion_tokens": 30,
+            "prompt_cache_hit_tokens": 4,
+            "completion_tokens_details": {"reasoning_tokens": 20},
+        },
+        # Gemini
+        {
+            "completion_tokens": 10,
+            "total_tokens": 39,
+            "prompt_tokens_details": {"cached_tokens": 4},
+        },
+        # Together and SGLang
+        {"completion_tokens": 30, "cached_tokens": 4, "reasoning_tokens": 20},
+    ],
+)
+@pytest.mark.parametrize("is_groqs", [False, True])
+def test_usage_is_read_from_each_hosts_form(serve, counts, is_groqs):
+    last = {"usage": {"prompt_tokens": 9, **counts}}
+    _, worker = serve([delta("4"), END | ({"x_groq": last} if is_groqs else last)])
+    assert generate(worker).usage == Usage(
+        prompt_tokens=9, cached_tokens=4, completion_tokens=30, reasoning_tokens=20, calls=1
+    )

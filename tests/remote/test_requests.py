@@ -55,6 +55,7 @@ def test_four_samples_come_from_a_server_that_refuses_n(serve):
         ("vllm", {"raw": True, "prefix": "!"}, {"prompt": "Hello!"}),
         ("vllm", {"prompt": [1, 2], "max_tokens": 3}, {"prompt": [1, 2], "max_tokens": 3}),
         ("transformers", {"top_k": 3}, {"generation_config": '{"do_sample": true, "top_k": 3}'}),
+        ("vllm", {"raw": True}, {"skip_special_tokens": False}),
         ("generic", {"extra_body": {"top_k": 3}, "ignore_eos": False}, {"top_k": 3}),
     ],
 )
@@ -75,6 +76,7 @@ def test_each_server_gets_its_own_names(serve, kind, fields, sent):
         ("ollama", {"presence_penalty": 0.1}, "presence_penalty"),
         ("ollama", {"frequency_penalty": 0.1}, "frequency_penalty"),
         ("ollama", {"prompt": [1, 2]}, "token ids"),
+        ("vllm", {"raw": True, "reasoning_effort": "low"}, "reasoning_effort"),
         ("vllm", {"raw": True, "system": "Be brief."}, "system"),
         ("vllm", {"raw": True, "prompt": [{"role": "user", "content": "Hi"}]}, "raw"),
         ("vllm", {"prompt": [1, 2], "prefix": "A"}, "prefix"),
@@ -145,7 +147,7 @@ def test_vllm_continues_a_prefix_exactly(serve, template, prefix, prompt, reason
     server, worker = serve(vllm_tokenizer(template), owner="vllm")
     switches = {"enable_thinking": True}
     result = generate(worker, "Hi", prefix=prefix, max_tokens=9, chat_template_kwargs=switches)
-    assert server.bodies[0]["chat_template_kwargs"] == switches
+    assert server.bodies[-4]["chat_template_kwargs"] == switches
     assert server.paths[-1] == "/v1/completions"
     assert bytes(server.bodies[-1]["prompt"]).decode() == prompt
     assert result.reasoning == reasoning
@@ -167,19 +169,19 @@ def test_behind_a_gateway_vllm_continues_a_last_turn(serve):
     ],
 )
 def test_sglang_gets_no_second_mark_after_its_templates(serve, end, prefix, sent):
-    replies = Status(200, {"tokens": [1, 2]}), Status(200, {"text": end}), answer(" no.</think>5")
-    server, worker = serve(*replies, owner="sglang")
+    replies = Status(200, {"tokens": [1, 2]}), Status(200, {"text": end})
+    server, worker = serve(*replies, *replies, answer(" no.</think>5"), owner="sglang")
     result = generate(worker, prefix=prefix)
     assert server.bodies[1]["skip_special_tokens"] is False
-    assert server.bodies[2]["messages"][-1]["content"] == sent
+    assert server.bodies[-1]["messages"][-1]["content"] == sent
     assert (result.reasoning, result.text) == ("no.", "5")
 
 
 @pytest.mark.parametrize("status", [400, 404])
 def test_an_sglang_that_hides_its_template_gets_the_prefix_as_it_is(serve, status):
-    server, worker = serve(Status(status, ""), OK, owner="sglang")
+    server, worker = serve(Status(status, ""), Status(status, ""), OK, owner="sglang")
     generate(worker, prefix="<think>Wait,")
-    assert server.bodies[1]["messages"][-1]["content"] == "<think>Wait,"
+    assert server.bodies[-1]["messages"][-1]["content"] == "<think>Wait,"
 
 
 def test_llama_server_is_told_to_keep_the_marks_of_a_thought(serve):
@@ -224,17 +226,24 @@ def test_a_function_becomes_a_tool_and_the_template_is_tried_once(serve):
 
 def test_a_score_is_the_continuations_part_of_the_echo(serve):
     echo = {"tokens": ["a", "b", " Par", "is", "!"], "token_logprobs": [None, -9, -1, -0.5, -7]}
+    echo["top_logprobs"] = [None, *[{"x": -0.1, "y": -3.0}] * 4]
     server, worker = serve(
         Status(200, {"tokens": [10, 11]}),
+        Status(200, {"tokens": [12, 11]}),
+        Status(200, {"prompt": "Hello A:"}),
         Status(200, {"tokens": [20, 21]}),
         Status(200, {"choices": [{"logprobs": echo}], "usage": {"prompt_tokens": 4}}),
         owner="vllm",
     )
-    score = run(worker, ScoreTask(prompt="Capital?", continuation=" Paris"))
-    assert server.paths == ["/tokenize", "/tokenize", "/v1/completions"]
+    score = run(worker, ScoreTask(prompt="Capital?", continuation=" Paris", logprobs=2))
+    assert server.paths[3:] == ["/tokenize", "/v1/completions"]
     assert "add_generation_prompt" not in server.bodies[0]
-    assert server.bodies[1]["add_special_tokens"] is False
-    assert server.bodies[2].items() >= {"prompt": [10, 11, 20, 21], "echo": True}.items()
+    assert server.bodies[3]["add_special_tokens"] is False
+    assert (
+        server.bodies[4].items()
+        >= {"prompt": [10, 11, 20, 21], "echo": True, "logprobs": 2}.items()
+    )
+    assert [top.text for top in score.logprobs[0].top_logprobs] == ["x", "y"]
     assert [(token.text, token.id) for token in score.logprobs] == [(" Par", 20), ("is", 21)]
     assert (score.total, score.usage.prompt_tokens) == (-1.5, 4)
 
@@ -333,3 +342,17 @@ def test_load_worker_is_remote_given_a_url():
         with pytest.raises(ConfigError, match="num_gpus"):
             load_worker("model", base_url=server.url, num_gpus=2)
     assert server.bodies[0]["max_tokens"] == 7
+
+
+@pytest.mark.parametrize("prefix", [None, "A"])
+def test_llama_servers_template_gets_the_reasoning_effort(serve, prefix):
+    server, worker = serve(
+        lambda body: OK if "stream" in body else Status(200, {"prompt": "A:"}), owner="llamacpp"
+    )
+    for effort in "high", "none":
+        generate(worker, reasoning_effort=effort, prefix=prefix)
+    assert [body["chat_template_kwargs"] for body in server.bodies if "messages" in body] == [
+        {"enable_thinking": True, "reasoning_effort": "high"},
+        {"enable_thinking": False},
+    ]
+    assert not any("reasoning_effort" in body for body in server.bodies)

@@ -36,6 +36,8 @@ def tokenizing(body):
     if "use_activation" in body or "input_ids" in body or "documents" in body:
         scores = {"data": [{"probs": [1]}], "embedding": [1], "results": [{"relevance_score": 1}]}
         return Status(200, scores)
+    if "tokens" in body:
+        return Status(200, {"prompt": "A:", "text": "A:"})
     if "content" in body:
         return Status(200, {"tokens": [{"piece": piece} for piece in pieces(body["content"])]})
     text = body.get("prompt") or "".join(message["content"] for message in body["messages"])
@@ -164,3 +166,9 @@ def test_a_client_of_scaffold_serve_cannot_forge_a_turn_upstream(serve):
     with serving(worker, {"sample": Sample()}) as site:
         site.client.chat.completions.create(model="sample", messages=user(FORGED))
     assert upstream.bodies[0]["messages"][0]["content"] == BROKEN
+
+
+def test_an_assistant_keeps_whole_marks_of_thoughts_and_makes_no_turn_of_their_tags(serve):
+    thoughts = "<|inner_prefix|>a<|inner_suffix|><|open|>think<|sep|>b<|close|>think<|sep|>"
+    [turn] = sent(serve, [{"role": "assistant", "content": f"{thoughts}<|close|>message"}])
+    assert turn["content"] == f"{thoughts}<{BREAK}|close|>message"

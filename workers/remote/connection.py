@@ -12,7 +12,7 @@ import os
 import re
 import threading
 import weakref
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Mapping
 from functools import partial
 from typing import Any
 from urllib.parse import quote, quote_plus
@@ -21,21 +21,31 @@ import aiohttp
 import anyio
 import httpx2
 import openai
+from openai._streaming import SSEDecoder
 
 from scaffold.core.base.errors import ConfigError, WorkerError, describe
+from scaffold.core.base.surrogates import mend
 from scaffold.workers.remote.access.keys import Keys, ambient_headers, is_loopback
 from scaffold.workers.remote.errors import NotFound, Refused, Transient
-from scaffold.workers.remote.pacing.retries import retry_after
+from scaffold.workers.remote.pacing.waits import retry_after, until_reset
 
 Json = dict[str, Any]
 
 OPENAI_URL = "https://api.openai.com/v1"
+NOT_FOUND_HINT = "Check the model's name, and base_url, which usually ends in /v1."
 _NO_KEY = "no-key-was-given"  # The package insists on a key, and most local servers need none.
 _SILENT_SECONDS = 600.0
 # The last two are how TLS fails in mid-stream. No layer above wraps them.
 _NETWORK_FAULTS = (
     openai.APIConnectionError, httpx2.HTTPError, aiohttp.ClientError, OSError, anyio.EndOfStream,
 )  # fmt: skip
+# Waiting helps with neither a spent quota nor a request that is larger than a minute's limit.
+_NO_CREDIT = re.compile("insufficient_quota|request too large", re.IGNORECASE)
+_DAILY = re.compile("per.?day", re.IGNORECASE)
+_STATUS_OF = {
+    "invalid_request_error": 400, "invalid_prompt": 400, "context_length_exceeded": 400,
+    "rate_limit_exceeded": 429, "rate_limit_error": 429,
+}  # fmt: skip
 _SECRET_NAME = re.compile("key|token|secret|sig|auth|pass|code", re.IGNORECASE)
 
 
@@ -63,7 +73,8 @@ class Connection:
         # Some vendors answer a missing key with 400 or 403.
         self._lacks_key = keys.vendor is not None and not self._key and client is None
         self._given = client
-        self.is_openai = keys.vendor is not None and keys.vendor.server == "openai"
+        self.server = keys.vendor and keys.vendor.server
+        self.is_openai = self.server == "openai"
         self.name = address_of(str(self._url))
         self.keep_alive = True
         self.needs_v1 = False
@@ -124,7 +135,7 @@ class Connection:
         for secret in (self._key, self._login, *self._headers.values(), *in_url):
             if len(secret) > 5:  # Shorter ones are placeholders, and would match ordinary words.
                 what = what.replace(secret, "[key]")
-        return f"{self.name} {' '.join(what.split())[:600]}"
+        return f"{self.name} {mend(' '.join(what.split())[:600])}"
 
     async def fetch(self, route: str, body: Json | None = None) -> Any:
         """POST the body, or GET if there is none."""
@@ -137,7 +148,7 @@ class Connection:
 
         With `bare_lines` each line is a chunk, as Ollama sends them, and not a server-sent event.
         """
-        read = self._objects if bare_lines else self._events
+        read = self._objects if bare_lines else partial(self._events, SSEDecoder())
         response = await self._send(route, body, stream=True)
         try:
             if not bare_lines and "json" in response.headers.get("content-type", ""):
@@ -148,8 +159,9 @@ class Connection:
                 *lines, rest = (rest + data).split(b"\n")
                 if chunks := read(lines):
                     yield chunks
-            if rest.endswith(b"}"):
-                yield read([rest])
+            # A server may leave its last line or event unended. A line that was cut is no chunk.
+            if (not rest or rest.endswith(b"}")) and (chunks := read([rest, b""])):
+                yield chunks
         except _NETWORK_FAULTS as error:
             raise Transient(self.tell(f"broke off its reply: {_cause(error)}")) from None
         finally:
@@ -158,29 +170,33 @@ class Connection:
     def _objects(self, lines: list[bytes]) -> list[Json]:
         return [self._parse(line) for line in lines if line.strip()]
 
-    def _events(self, lines: list[bytes]) -> list[Json]:
+    def _events(self, decoder: SSEDecoder, lines: list[bytes]) -> list[Json]:
         chunks = []
         for line in lines:
-            if line.startswith(b"data:"):
-                if line[5:].strip() not in (b"[DONE]", b""):
-                    chunks.append(self._parse(line[5:]))
-            elif line.startswith(b"error:"):
-                raise Transient(self.tell(f"failed: {line[6:].decode(errors='replace')}"))
+            text = line.decode(errors="replace").removesuffix("\r")
+            if text.startswith("error:"):  # Older llama-servers have this field of their own.
+                raise Transient(self.tell(f"failed: {text[6:]}"))
+            if (event := decoder.decode(text)) and event.data.strip() not in ("[DONE]", ""):
+                chunks.append(self._parse(event.data))
         return chunks
 
-    def _parse(self, data: bytes) -> Any:
-        text = data.decode(errors="replace")
+    def _parse(self, data: bytes | str) -> Any:
+        text = data if isinstance(data, str) else data.decode(errors="replace")
         try:
             value = json.loads(text)
         except ValueError:
             raise WorkerError(self.tell(f"sent something other than JSON: {text}")) from None
         if isinstance(value, dict) and (value.get("error") or value.get("object") == "error"):
-            details = _details(value)
-            status = details.get("code")
-            if not isinstance(status, int):
-                status = 400 if details.get("type") == "invalid_request_error" else 500
-            raise self._failure(status, details, None)
+            raise self.failure_in_reply(value)
         return value
+
+    def failure_in_reply(self, reply: Json) -> WorkerError:
+        """The error that a reply with status 200 holds."""
+        details = _details(reply)
+        status = details.get("code")
+        if not isinstance(status, int):
+            status = _STATUS_OF.get(str(status)) or _STATUS_OF.get(str(details.get("type")), 500)
+        return self._failure(status, details, {})
 
     async def _send(self, route: str, body: Json | None, *, stream: bool) -> httpx2.Response:
         options: openai.RequestOptions = {"max_retries": 0}
@@ -195,27 +211,28 @@ class Connection:
                 route, cast_to=httpx2.Response, body=body, options=options, stream=stream
             )
         except openai.APIStatusError as error:
-            wait = retry_after(error.response.headers)
-            failure = self._failure(error.status_code, _details(error.body), wait)
+            failure = self._failure(error.status_code, _details(error.body), error.response.headers)
         except _NETWORK_FAULTS as error:
             failure = Transient(self.tell(f"did not answer: {_cause(error)}"))
         except (TypeError, ValueError) as error:
             failure = Refused(f"The request cannot be sent as JSON: {describe(error)}")
         raise failure  # Out here it has no __context__, which would hold the key.
 
-    def _failure(self, status: int, details: Json, wait: float | None) -> WorkerError:
-        reason = details.get("message") or details.get("detail") or details
-        message = self.tell(f"answered {status}: {reason}")
+    def _failure(self, status: int, details: Json, headers: Mapping[str, str]) -> WorkerError:
+        message = self.tell(f"answered {status}: {_reason(details)}")
         if status == 401 or (self._lacks_key and status in (400, 403)):
             return WorkerError(f"{message.rstrip('.')}. {self._advice}")
         if status in (400, 413, 422):
             return Refused(message)
-        no_credit = "insufficient_quota" in (details.get("code"), details.get("type"))
-        if (status in (408, 409, 429) or status >= 500) and status != 501 and not no_credit:
+        wait = retry_after(headers)
+        if _NO_CREDIT.search(str(details)) or (wait is None and _DAILY.search(str(details))):
+            return WorkerError(message)
+        if status == 429 and wait is None:
+            wait = until_reset(headers, _reason(details))
+        if (status in (408, 409, 429) or status >= 500) and status != 501:
             return Transient(message, status, wait)
         if status == 404:
-            hint = "Check the model's name, and base_url, which usually ends in /v1."
-            return NotFound(f"{message.rstrip('.')}. {hint}")
+            return NotFound(f"{message.rstrip('.')}. {NOT_FOUND_HINT}")
         return WorkerError(message)
 
 
@@ -256,6 +273,20 @@ def _cause(error: BaseException) -> str:
 
 def _details(body: object) -> Json:
     """The fields of an error, whether it is nested, flat or only text."""
+    if isinstance(body, list) and body:  # Gemini's.
+        body = body[0]
     if isinstance(body, dict):
         body = body.get("error") or body
     return body if isinstance(body, dict) else {"message": body or "no reason given"}
+
+
+def _reason(details: Json) -> str:
+    reason = str(details.get("message") or details.get("detail") or details)
+    if (name := details.get("param")) and str(name) not in reason:
+        reason = f"{reason} ({name})"
+    metadata = details.get("metadata")  # OpenRouter passes its provider's own words on here.
+    return (
+        f"{reason}: {metadata['raw']}"
+        if isinstance(metadata, dict) and "raw" in metadata
+        else reason
+    )

@@ -12,7 +12,14 @@ class NotFound(WorkerError):
 
 
 class Transient(WorkerError):
-    """A fault that may pass. `wait` is the pause, in seconds, that the server asked for."""
+    """A fault that may pass.
+
+    Attributes:
+        wait: The pause, in seconds, that the server asked for.
+        is_paced: It is a rate limit that the worker now keeps, so it uses up none of the retries.
+    """
+
+    is_paced = False
 
     def __init__(self, message: str, status: int | None = None, wait: float | None = None) -> None:
         super().__init__(message)

@@ -7,6 +7,7 @@ from typing import Any
 from urllib.parse import quote
 
 from scaffold.core.base.errors import WorkerError
+from scaffold.core.contracts.thoughts import ThoughtMarks
 from scaffold.workers.remote.connection import Connection, Json
 from scaffold.workers.remote.errors import Transient
 
@@ -22,8 +23,9 @@ class LlamaSampling:
         self._connection = connection
         self._asking = asyncio.Lock()
         self._settings: Json | None = None
+        self._context: int | None = None
 
-    async def complete(self, body: Json) -> Json:
+    async def complete(self, body: Json, marks: ThoughtMarks) -> Json:
         """The body, with plain sampling where the task, the operator and the model say nothing."""
         settings = await self._server_settings()
         chosen = {
@@ -43,7 +45,13 @@ class LlamaSampling:
                 counts = Counter(await self._prompt_ids(body))
                 refunds = [[id_, count * penalty] for id_, count in counts.items()]
                 body = body | {"logit_bias": refunds + _pairs(body.get("logit_bias") or [])}
-        return added | body
+        kept = dict.fromkeys([*body.get("preserved_tokens", ()), *marks.tags])
+        return added | body | {"preserved_tokens": list(kept)}
+
+    async def context(self) -> int | None:
+        """The most tokens that a prompt and its answer may have together."""
+        await self._server_settings()
+        return self._context
 
     async def _server_settings(self) -> Json:
         """Its flags and the model's file both end up in these."""
@@ -53,6 +61,7 @@ class LlamaSampling:
                 try:
                     props = await self._connection.fetch(route)
                     self._settings = props["default_generation_settings"]["params"]
+                    self._context = props["default_generation_settings"].get("n_ctx")
                 except Transient:
                     raise
                 except (WorkerError, KeyError):  # A gateway may pass on OpenAI's routes alone.

@@ -12,6 +12,7 @@ from contextlib import suppress
 from typing import Any
 
 from scaffold.core.contracts.tasks import Message
+from scaffold.core.contracts.thoughts import HARMONY, THOUGHT_MARKS
 
 BREAK = "\N{ZERO WIDTH SPACE}"
 
@@ -44,7 +45,16 @@ _OWN = re.compile(
     re.IGNORECASE,
 )
 # gpt-oss passes from its thought to its answer or its call by starting another message.
-_NEXT_CHANNEL = re.compile(r"(?:<\|end\|>)?<\|start\|>assistant(?=<\|channel\|>| to=)")
+_NEXT_CHANNEL = re.compile(r"(?:<\|end\|>)?<\|start\|>assistant(?=<\|channel\|>| to=|\Z)")
+# Only whole, since some families make their turns of the same tags.
+_THOUGHT_MARK = re.compile(
+    "|".join(
+        re.escape(mark)
+        for marks in THOUGHT_MARKS
+        if marks is not HARMONY
+        for mark in (marks.opening, marks.closing, *marks.headers)
+    )
+)
 _MEDIA = ("image_url", "input_audio", "video_url", "audio_url", "file")
 
 
@@ -85,6 +95,9 @@ def _marks(text: str, is_special: IsSpecial, role: str) -> Iterator[int]:
         if role == "assistant":
             passage = _NEXT_CHANNEL.match(text, match.start())
             if passage and is_special("<|start|>"):
+                position = passage.end()
+                continue
+            if passage := _THOUGHT_MARK.match(text, match.start()):
                 position = passage.end()
                 continue
             if _OWN.search(mark):

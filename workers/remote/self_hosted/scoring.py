@@ -8,8 +8,8 @@ from scaffold.core.contracts.scales import UnknownScale, value
 from scaffold.core.contracts.tasks import GenerationTask, Message, RewardTask, ScoreTask
 from scaffold.workers.remote.connection import Connection, Json
 from scaffold.workers.remote.errors import Refused
-from scaffold.workers.remote.profiles import Profile
-from scaffold.workers.remote.reply.reply import read_logprobs, share_out
+from scaffold.workers.remote.profile import Profile
+from scaffold.workers.remote.reply.logprobs import read_logprobs, share_out
 from scaffold.workers.remote.request.body import COMPLETIONS, refuse
 from scaffold.workers.remote.self_hosted.template import Template
 from scaffold.workers.remote.self_hosted.vocabulary import Vocabulary
@@ -29,6 +29,7 @@ class Scorer:
         self._connection = connection
         self._profile = profile
         self._tokenize = template.tokenize
+        self._header = template.header
         self._vocabulary = vocabulary
 
     async def score(self, task: ScoreTask) -> Score:
@@ -38,8 +39,10 @@ class Scorer:
         prompt = await self._prompt_ids(task)
         scored = await self._continuation_ids(task)
         ids = prompt + scored
-        reply = await self._post(COMPLETIONS, prompt=ids, echo=True, logprobs=1, max_tokens=1)
-        tokens = read_logprobs(reply["choices"][0].get("logprobs"), 0)[len(prompt) : len(ids)]
+        others = task.logprobs or 0
+        asked = {"echo": True, "logprobs": max(1, others), "max_tokens": 1}
+        reply = await self._post(COMPLETIONS, prompt=ids, **asked)
+        tokens = read_logprobs(reply["choices"][0], others)[len(prompt) : len(ids)]
         logprobs = [token.logprob for token in tokens if token.logprob is not None]
         if len(logprobs) != len(scored):
             raise Refused("A ScoreTask needs the prompt's log-probabilities, and none came back.")
@@ -77,7 +80,11 @@ class Scorer:
         if not ids and not task.raw:
             chat = GenerationTask(prompt=task.prompt, system=task.system).messages
             # Without add_generation_prompt, which SGLang refuses unless the template is Jinja.
-            return await self._tokenize(messages=await self._vocabulary.plain_chat(chat))
+            ids = await self._tokenize(messages=await self._vocabulary.plain_chat(chat))
+            is_plain = isinstance(task.continuation, str) and not task.continuation.startswith("<|")
+            if is_plain and (header := await self._header()):
+                ids += await self._tokenize(prompt=header, add_special_tokens=False)
+            return ids
         if task.system is not None or not (ids or isinstance(task.prompt, str)):
             raise Refused("A raw prompt is text or token ids, with no system message.")
         return ids or await self._tokenize(prompt=task.prompt)

@@ -9,7 +9,7 @@ from scaffold.core.contracts.tasks import GenerationTask, Message
 from scaffold.core.contracts.tools import tools_by_name
 from scaffold.workers.remote.connection import Connection
 from scaffold.workers.remote.errors import Transient
-from scaffold.workers.remote.profiles import Profile
+from scaffold.workers.remote.profile import Profile
 from scaffold.workers.remote.request.body import is_raw
 from scaffold.workers.remote.self_hosted import marks
 

@@ -129,3 +129,13 @@ def test_the_model_sees_what_a_tools_reference_names(capable):
         return prompt_size(capable, tools=[{"name": "weather", "parameters": parameters}])
 
     assert size({"$ref": "#/$defs/Place"}) == size(place) > size({})
+
+
+@pytest.mark.parametrize("prefix", [None, "Well"])
+def test_reasoning_effort_reaches_the_template_or_is_refused(capable, chatml, prefix):
+    high, none = (prompt_size(capable, prefix=prefix, reasoning_effort=e) for e in ("high", "none"))
+    assert high == none + 1
+    with pytest.raises(ConfigError, match="Drop reasoning_effort"):
+        prompt_size(chatml, prefix=prefix, reasoning_effort="high")
+    with pytest.raises(ConfigError, match="Give reasoning_effort one of"):
+        prompt_size(capable, prefix=prefix, reasoning_effort="minimal")

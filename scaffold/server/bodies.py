@@ -174,6 +174,31 @@ class CompletionBody(Body):
         return {"raw": True, "logprobs": self.logprobs}
 
 
+class Named(BaseModel):
+    name: str
+
+
+class CalledFunction(Named):
+    arguments: str | Json = "{}"
+
+
+class Call(BaseModel):
+    """Other keys are dropped: a client's own, such as `parsed_arguments`, upset a strict host."""
+
+    id: str | None = None
+    type: Literal["function"] = "function"
+    function: CalledFunction
+    extra_content: Any = None
+
+
+class Thought(BaseModel):
+    """A host gets it as a part or an item, so the type is checked: it must be no file or tool."""
+
+    model_config = ConfigDict(extra="allow")
+
+    type: Literal["reasoning", "thinking"]
+
+
 class Turn(BaseModel):
     """Other keys are dropped, since clients send our replies back with all that they hold.
 
@@ -183,24 +208,20 @@ class Turn(BaseModel):
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: Annotated[str | list[Json], BeforeValidator(content_of)] = ""
     name: str | None = None
-    tool_calls: Annotated[list[dict[str, Any]], Field(fail_fast=True)] | None = None
+    tool_calls: Annotated[list[Call], Field(fail_fast=True)] | None = None
     tool_call_id: str | None = None
     reasoning_content: str | None = Field(
         default=None, validation_alias=AliasChoices("reasoning_content", "reasoning")
     )
     reasoning_details: Any = None
-    reasoning_items: Any = None
-    thinking_parts: Any = None
+    reasoning_items: Annotated[list[Thought], Field(fail_fast=True)] | None = None
+    thinking_parts: Annotated[list[Thought], Field(fail_fast=True)] | None = None
     extra_content: Any = None
     phase: str | None = None
 
     def message(self) -> Message:
         role = "system" if self.role == "developer" else self.role
         return self.model_dump(exclude_none=True) | {"role": role}
-
-
-class Named(BaseModel):
-    name: str
 
 
 class NamedChoice(BaseModel):

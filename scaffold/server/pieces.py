@@ -4,12 +4,13 @@ import secrets
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from scaffold.core.base.surrogates import mend
 from scaffold.core.contracts.results import Generation, ScaffoldingOutput, ToolCall, Usage
 from scaffold.core.contracts.thoughts import ThoughtSplitter
 from scaffold.core.contracts.tokens import Token
 from scaffold.server.bodies import Body, ChatBody
 from scaffold.server.echo import Echoed
-from scaffold.server.wire import Json, mend
+from scaffold.server.wire import Json
 from scaffold.workers.tool_calls.tool_formats import parse_calls
 
 _IMPOSSIBLE = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lacks.

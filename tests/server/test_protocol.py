@@ -105,6 +105,7 @@ def test_fields_reach_the_task(site, parrot):
         ({"chat_template_kwargs": {"chat_template": "x"}}, "chat_template"),
         ({"messages": []}, "messages"),
         ({"messages": user([{"type": "image_url"}])}, "a part must be text"),
+        ({"messages": [{"role": "assistant", "thinking_parts": [{"type": "file"}]}]}, "'thinking'"),
         ({"top_logprobs": 2}, "needs logprobs"),
         ({"continue_final_message": True}, "assistant message"),
         ({"tools": [{"type": "web_search"}]}, "'name'"),

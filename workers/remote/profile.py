@@ -28,6 +28,7 @@ class Profile:
         no_top_k: Its `top_k` for "no limit".
         least_tokens: The lowest `max_tokens` that it takes. The client enforces a lower one.
         most_tokens: The highest that it takes.
+        may_ignore_limit: Its name for `max_tokens` is a guess, so the client enforces that too.
 
         turn_fields: What it takes back with an assistant's turn, and its name for each.
         unsigned_call: What it wants on a tool call that another model made.
@@ -67,6 +68,7 @@ class Profile:
     no_top_k: int = 0
     least_tokens: int = 1
     most_tokens: int | None = None
+    may_ignore_limit: bool = False
 
     turn_fields: Mapping[str, str] = field(default_factory=dict)
     unsigned_call: Body = field(default_factory=dict)

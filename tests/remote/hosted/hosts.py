@@ -69,8 +69,6 @@ def anthropic(body):
 def deepseek(body):
     if body.get("response_format", {}).get("type") == "json_schema":
         return refusal("This response_format type is unavailable now")
-    if body.get("max_tokens", 1) > 8192:
-        return refusal("Invalid max_tokens value, the valid range of max_tokens is [1, 8192]")
     if "response_format" in body:
         return answer('{"sum": 4}' if '"sum"' in body["messages"][0]["content"] else "{}")
     if (turn := own_turn(body)) and turn.get("reasoning_content") != THOUGHT:

@@ -5,7 +5,7 @@ import pytest
 from scaffold import ConfigError, GenerationTask, ScaffoldingLlm
 from scaffold.controllers import BestOfN, Judge, Sample, SelfConfidence
 from tests.remote.fake_server import HANG, answer, delta
-from tests.remote.hosted.hosts import deepseek, gemini, openai_reasoning, openrouter, refusal
+from tests.remote.hosted.hosts import gemini, openai_reasoning, openrouter, refusal
 from tests.remote.toy import generate, run
 
 OPTIONAL_ZERO = {"temperature": 0, "optional": ["temperature"]}
@@ -98,9 +98,10 @@ def test_optional_log_probabilities_that_a_server_ignores_cost_no_second_call(
     assert "does not take logprobs" in caplog.text
 
 
-def test_a_model_that_takes_no_limit_is_cut_off(serve):
+@pytest.mark.parametrize("refused", [{"max_tokens", "max_completion_tokens"}, {"max_tokens"}])
+def test_a_model_that_refuses_or_ignores_each_name_of_the_limit_is_cut_off(serve, refused):
     def host(body):
-        for name in body.keys() & {"max_tokens", "max_completion_tokens"}:
+        for name in body.keys() & refused:
             return refusal(f"Unsupported parameter: '{name}'.")
         return [*map(delta, "abcdef"), HANG]
 
@@ -110,8 +111,16 @@ def test_a_model_that_takes_no_limit_is_cut_off(serve):
     assert server.client_left.wait(30)
 
 
-def test_a_limit_above_the_models_own_is_lowered(serve):
-    server, worker = serve(deepseek)
+@pytest.mark.parametrize(
+    "message",
+    [
+        "Invalid max_tokens value, the valid range of max_tokens is [1, 8192]",
+        "`max_tokens` must be less than or equal to `8192`",
+        "max_tokens: 10000 > 8192, which is the maximum allowed number of output tokens",
+    ],
+)
+def test_a_limit_above_the_models_own_is_lowered(serve, message):
+    server, worker = serve(refusal(message), answer("ok"))
     for limit in 10_000, 20_000, 5:
         generate(worker, max_tokens=limit)
     assert [body["max_tokens"] for body in server.bodies] == [10_000, 8192, 8192, 5]

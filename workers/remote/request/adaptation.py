@@ -59,7 +59,9 @@ _USE_RESPONSES = re.compile(r"v1/responses|responses api|chatcompletion operatio
 _NO_PROVIDER = "can handle the requested parameters"
 _LEAST = re.compile(r"below minimum.*>= (\d+)")
 # DeepSeek's, Groq's and Anthropic's.
-_MOST = re.compile(r"(?:range of \w+ is \[1, |less than or equal to `?|max_tokens: \d+ > )(\d+)")
+_MOST = re.compile(
+    r"max_(?:completion_)?tokens(?: is \[1, |`? must be less than or equal to `?|: \d+ > )(\d+)"
+)
 
 
 @dataclass(frozen=True)
@@ -157,9 +159,9 @@ class Adaptation:
         if self._may_switch and is_on_chat and _USE_RESPONSES.search(reason):
             yield {"to_responses": 1}
         if profile.fields.get("max_tokens") in body and _names(reason, "max_tokens"):
-            if found := _LEAST.search(reason):
+            if (found := _LEAST.search(reason)) and "least_tokens" not in made:
                 yield made | {"least_tokens": int(found[1])}
-            elif found := _MOST.search(reason):
+            elif (found := _MOST.search(reason)) and "most_tokens" not in made:
                 yield made | {"most_tokens": int(found[1])}
             elif is_unsupported:
                 if profile.api == "chat" and "messages" in body:
@@ -231,6 +233,7 @@ def _changed(profile: Profile, changes: Changes) -> Profile:
         always=always | ({"stream": False} if "stream" in changes else {}),
         json_mode=profile.json_mode or "to_json_mode" in changes,
         max_stops=0 if "stop" in changes else profile.max_stops,
+        may_ignore_limit="to_other_limit" in changes,
         least_tokens=changes.get("least_tokens", profile.least_tokens),
         most_tokens=changes.get("most_tokens", profile.most_tokens),
         turn_fields={name: own for name, own in profile.turn_fields.items() if name not in changes},

@@ -90,9 +90,9 @@ def takes(profile: Profile, name: str, value: Any) -> bool:
 
 
 def own_limit(task: GenerationTask, profile: Profile) -> int | None:
-    """The task's `max_tokens`, if the server cannot be asked to keep it."""
+    """The task's `max_tokens`, if the server cannot be relied on to keep it."""
     is_sent = "max_tokens" in profile.fields and (task.max_tokens or 0) >= profile.least_tokens
-    return None if is_sent else task.max_tokens
+    return None if is_sent and not profile.may_ignore_limit else task.max_tokens
 
 
 def template_switches(task: GenerationTask) -> Json:

@@ -51,6 +51,7 @@ _RANGE = re.compile(r"\b(?:from|between|scale of|scale) \(?(\d{1,3})(?: to |-| a
 _SCORE_LINE = re.compile(r"^[ *#]{0,8}(?:final )?(?:score|rating)[ *]{0,4}[:=]", re.I | re.M)
 _ABOVE_ONE = re.compile(r"(?<![\d.])(?:[2-9]|1\d)")
 _ENDINGS = ("0 and 1", "5 and 2")  # Two ways in which a reply that was cut may have gone on.
+_ROOM_TO_THINK = 8192
 
 
 def read_rating(reply: str) -> float | None:
@@ -104,6 +105,7 @@ class Judge:
             low, high = map(float, ranges.pop())
             self._bounds = (low, high) if low <= 1 < high else None
         self._sampling = check_sampling("Judge", defaults | sampling)
+        self._may_lengthen = "max_tokens" not in sampling
         if "temperature" not in sampling:  # Some reasoning models refuse any but their own.
             self._sampling["optional"] = (*self._sampling.get("optional", ()), "temperature")
 
@@ -115,6 +117,9 @@ class Judge:
         question = quote(self._template, task.prompt, response=response)
         ask = GenerationTask(prompt=question, **{**self._sampling, "data": task.data})
         outcomes = yield from run_parallel([ask] * self._n, return_exceptions=True)
+        if self._may_lengthen and all(map(_is_all_thought, outcomes)):
+            ask = ask.model_copy(update={"max_tokens": _ROOM_TO_THINK})
+            outcomes = yield from run_parallel([ask] * self._n, return_exceptions=True)
         replies = [reply for reply in outcomes if not isinstance(reply, BaseException)]
         whole = [reply for reply in replies if not reply.budget_exceeded]
         if ratings := [r for reply in whole if (r := self._read(reply, task)) is not None]:
@@ -145,6 +150,14 @@ class Judge:
         except (ValueError, LookupError):  # A `parse` that expects a whole reply.
             return None
         return ratings.pop() if len(ratings) == 1 else None
+
+
+def _is_all_thought(reply: Generation | BaseException) -> bool:
+    """Whether `max_tokens` ended the reply within a thought, which a host may not show."""
+    if isinstance(reply, BaseException) or reply.budget_exceeded:
+        return False
+    has_thought = bool(reply.reasoning or reply.usage.reasoning_tokens)
+    return has_thought and reply.finish_reason == "length" and not reply.text
 
 
 def _without_echoes(reply: str, response: str) -> str:

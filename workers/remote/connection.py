@@ -73,7 +73,7 @@ class Connection:
         # Some vendors answer a missing key with 400 or 403.
         self._lacks_key = keys.vendor is not None and not self._key and client is None
         self._given = client
-        self.server = keys.vendor and keys.vendor.server
+        self.server = keys.vendor.server if keys.vendor else None
         self.is_openai = self.server == "openai"
         self.name = address_of(str(self._url))
         self.keep_alive = True

@@ -2,7 +2,7 @@
 
 import pytest
 
-from scaffold import ConfigError, GenerationTask, ScaffoldingLlm
+from scaffold import ConfigError, GenerationTask, ScaffoldingLlm, WorkerError
 from scaffold.controllers import BestOfN, Judge, Sample, SelfConfidence
 from tests.remote.fake_server import HANG, answer, delta
 from tests.remote.hosted.hosts import gemini, openai_reasoning, openrouter, refusal
@@ -49,6 +49,17 @@ def test_the_users_own_judge_and_scorer_keep_their_errors(serve):
         llm = ScaffoldingLlm(BestOfN(n=2, scorer=scorer), worker)
         with llm, pytest.raises(ConfigError, match=name):
             llm.generate("Hi")
+
+
+def test_a_judge_that_thinks_past_our_limit_is_given_room(serve):
+    counts = {"completion_tokens": 512, "completion_tokens_details": {"reasoning_tokens": 512}}
+    cut = [delta(finish="length") | {"usage": counts}]
+    _, worker = serve(lambda body: cut if body.get("max_tokens") == 512 else answer("Score: 7"))
+    with ScaffoldingLlm(BestOfN(n=1, scorer=Judge()), worker) as llm:
+        assert llm.generate("Hi").output.score == 7
+    llm = ScaffoldingLlm(BestOfN(n=1, scorer=Judge(max_tokens=512)), worker)
+    with llm, pytest.raises(WorkerError, match="more max_tokens"):
+        llm.generate("Hi")
 
 
 def test_extra_body_is_the_users(serve):

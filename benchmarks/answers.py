@@ -3,7 +3,9 @@
     python benchmarks/answers.py --gsm8k gsm8k-graded.jsonl --math math500.jsonl \\
         --letters mmlu-pro-graded.jsonl gaokao-graded.jsonl
 
-docs/answers.md says what the files hold.
+A line of the GSM8K file holds `ground_truth`, and objects with `solution` and `is_correct`. A line
+of the MATH file holds `solution` and `answer`. A line of a file of letters holds `reply` and
+`reply_letter`.
 """
 
 import argparse

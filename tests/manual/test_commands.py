@@ -4,6 +4,7 @@ import io
 import os
 import shutil
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -65,4 +66,10 @@ def test_commands_run(page, tiny, tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(Listener, "listen", lambda self: None)  # tests/server goes on from here.
     for words in commands_of(page):
         monkeypatch.setattr(sys, "stdin", io.StringIO("What is 17 + 26?"))
-        assert main(words) == 0, f"scaffold {' '.join(words)}\n{capsys.readouterr().err}"
+        code, (out, err) = main(words), capsys.readouterr()
+        assert code == 0, f"scaffold {' '.join(words)}\n{err}"
+        if words[0] == "eval":
+            assert "greedy" in out
+        if words[:4] == ["run", "examples/questions.csv", "-o", "answers.jsonl"]:
+            questions, answers = (Path(path).read_text("utf-8") for path in (words[1], words[3]))
+            assert answers.count("\n") == questions.count("\n") - 1

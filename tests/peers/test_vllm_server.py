@@ -129,3 +129,12 @@ def test_the_responses_api_gives_what_the_chat_route_gives(worker, url):
     )
     assert json.loads(shaped.text) == {"city": "Paris"}
     assert short.finish_reason == "length"
+
+
+def test_the_responses_api_takes_an_earlier_turn(worker, url):
+    turns = [("user", "My name is Ada."), ("assistant", "Hello, Ada."), ("user", "Who am I?")]
+    chat = [{"role": role, "content": text} for role, text in turns]
+    wanted = generate(worker, chat, **GREEDY)
+    with OpenAIWorker("smol", base_url=url, api="responses") as responses:
+        result = generate(responses, chat, **GREEDY)
+    assert (result.text, result.usage.prompt_tokens) == (wanted.text, wanted.usage.prompt_tokens)

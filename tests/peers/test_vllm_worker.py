@@ -16,7 +16,7 @@ pytestmark = pytest.mark.timeout(3600)
 
 # As users write them: with no `if __name__ == "__main__"`, and no shutdown.
 SCRIPT = """
-import json, os, sys, psutil
+import json, os, signal, sys, psutil
 from scaffold import GenerationTask, ScaffoldingLlm, ScoreTask
 from scaffold.workers import load_worker
 
@@ -26,6 +26,8 @@ def both(prompt):
     return [[(token.id, token.logprob) for token in each.logprobs] for each in (sample, score)]
 
 worker = load_worker(engine="vllm", **json.loads(sys.argv[1]))
+signal.signal(signal.SIGINT, lambda *_: None)
+os.killpg(os.getpid(), signal.SIGINT)  # Ctrl-C, which the engine must outlive.
 output = ScaffoldingLlm(both, worker, seed=0).generate(list(range(40, 70))).output
 children = psutil.Process().children(recursive=True)
 print(json.dumps([output, {each.pid: each.name() for each in children}]), flush=True)
@@ -40,6 +42,7 @@ def python(*arguments, **variables):
         capture_output=True,
         text=True,
         check=False,
+        start_new_session=True,
     )
     assert done.returncode == 0, done.stdout[-20000:] + done.stderr[-20000:]
     return done.stdout

@@ -37,12 +37,17 @@ def llama(folder):
 
 
 def hybrid(folder):
-    """Qwen3.5's text model: a layer of gated delta net, and one of attention."""
+    """Qwen3-Next: a layer of gated delta net, as Qwen3.5 has too, and one of attention."""
     linear = {"linear_num_key_heads": 2, "linear_num_value_heads": 4}
     linear |= {"linear_key_head_dim": 128, "linear_value_head_dim": 128}
     layers = ["linear_attention", "full_attention"]
     shape = _SHAPE | {"head_dim": 128, "initializer_range": 0.08}
-    return _save(tiny_model("qwen3_5_text", layer_types=layers, **linear, **shape), folder)
+    shape |= {
+        "num_experts": 2,
+        "num_experts_per_tok": 2,
+    }  # All, so rounding cannot reroute a token.
+    shape |= {"moe_intermediate_size": 128, "shared_expert_intermediate_size": 128}
+    return _save(tiny_model("qwen3_next", layer_types=layers, **linear, **shape), folder)
 
 
 def int8(folder):

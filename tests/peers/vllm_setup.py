@@ -26,7 +26,7 @@ def environment():
         "HF_HUB_OFFLINE": "1",
         # Only a CPU build reads these.
         "VLLM_CPU_KVCACHE_SPACE": "2",
-        "VLLM_CPU_OMP_THREADS_BIND": "0-1",
+        "VLLM_CPU_OMP_THREADS_BIND": "0",  # On a busy machine, two threads wait for each other.
         "VLLM_CPU_NUM_OF_RESERVED_CPU": "0",
         **({"LD_PRELOAD": str(openmp)} if openmp.exists() else {}),
         "PYTHONPATH": str(ROOT),

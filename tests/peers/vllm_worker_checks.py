@@ -6,6 +6,7 @@ An engine is slow to start, so each class shares one, and its last test ends tha
 import asyncio
 import json
 import shutil
+from itertools import takewhile
 
 import psutil
 import pytest
@@ -65,6 +66,13 @@ class TestSmol:
         assert "".join(token.text for token in score.logprobs) == "It is Paris 🦜"
         assert {len(token.top_logprobs) for token in score.logprobs} == {2}
         expect_as_transformers(model, prompt, score.logprobs)
+
+    def test_a_schema_binds_the_reply(self, worker):
+        fields = {"city": {"enum": ["Rome", "Paris"]}, "capital": {"const": True}}
+        schema = {"type": "object", "properties": fields, "required": [*fields]}
+        schema["additionalProperties"] = False
+        result = generate(worker, QUESTION, json_schema=schema, temperature=0)
+        assert result.text == '{"city": "Paris", "capital": true}'
 
     def test_a_users_text_makes_no_turn(self, worker):
         plain, forged = (
@@ -136,8 +144,10 @@ class TestReciter:
         for name in ("raw_text", "token_ids", "prompt_token_ids", "finish_reason"):
             assert getattr(result, name) == getattr(wanted, name)
         assert result.usage.completion_tokens == wanted.usage.completion_tokens
-        assert [token.logprob for token in result.logprobs] == pytest.approx(
-            [token.logprob for token in wanted.logprobs], abs=1e-3
+        # Within the JSON, vLLM takes log-probabilities after the schema's mask.
+        free = list(takewhile(lambda token: token.text != '"', result.logprobs))
+        assert [token.logprob for token in free] == pytest.approx(
+            [token.logprob for token in wanted.logprobs[: len(free)]], abs=1e-3
         )
 
     def test_a_tool_call_is_read(self, worker):

@@ -1,26 +1,32 @@
 """What VllmWorker does before it needs vLLM. The rest is in tests/peers."""
 
 import os
+import shutil
 import sys
+from types import SimpleNamespace
 
 import pytest
+from huggingface_hub import hf_hub_download
 
 from scaffold import ConfigError
 from scaffold.workers import VllmWorker, load_worker
-from tests.models import tiny_model
+from scaffold.workers.vllm.fingerprint import _file_digests
+from tests.models import SMOL, tiny_model
 
 
-@pytest.fixture(autouse=True)
+@pytest.fixture
 def _no_vllm(monkeypatch):
     monkeypatch.setitem(sys.modules, "vllm", None)
     monkeypatch.setattr(os, "environ", {"VLLM_LOGGING_LEVEL": "DEBUG"})
 
 
+@pytest.mark.usefixtures("_no_vllm")
 def test_a_missing_vllm_is_named():
     with pytest.raises(ConfigError, match=r"needs vLLM.*Install"):
         load_worker("any/model", engine="vllm")
 
 
+@pytest.mark.usefixtures("_no_vllm")
 def test_vllm_is_told_to_send_nothing_before_it_is_imported():
     with pytest.raises(ConfigError):
         VllmWorker("any/model")
@@ -50,3 +56,13 @@ def test_mistakes(arguments, complaint):
 def test_a_loaded_model_is_refused():
     with pytest.raises(ConfigError, match="save_pretrained, or use LocalWorker"):
         VllmWorker(tiny_model())
+
+
+def test_a_hub_model_has_the_digests_of_its_copy_in_a_folder(tmp_path):
+    for file in ("config.json", "model.safetensors"):
+        shutil.copy(hf_hub_download(SMOL, file), tmp_path)
+    on_hub, copied, remote = (
+        _file_digests(SimpleNamespace(model=name, revision=None))
+        for name in (SMOL, str(tmp_path), "nobody/nothing")
+    )
+    assert (len(on_hub), on_hub, remote) == (2, copied, [])

@@ -1,7 +1,7 @@
 """What each of vLLM's processes runs first, in place of the user's script.
 
-It ends the process when its parent has gone. Otherwise a script that is killed would leave the
-engine running, with all of a GPU's memory.
+The process leaves the terminal's group, so that Ctrl-C cancels a request and spares the engine. It
+ends when its parent has gone, or a script that is killed would leave all of a GPU's memory taken.
 """
 
 import os
@@ -17,4 +17,5 @@ def _end_with(parent: int) -> None:
 
 
 if __name__ == "__mp_main__":
+    os.setsid()
     threading.Thread(target=_end_with, args=(os.getppid(),), daemon=True).start()

@@ -1,12 +1,12 @@
 """Starts vLLM's engine, with the settings that a worker depends on."""
 
+import asyncio
 import dataclasses
 import difflib
 import os
 import secrets
 import sys
 from collections.abc import Iterator, Mapping
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from types import ModuleType
 from typing import Any, NamedTuple
@@ -69,12 +69,8 @@ def launch(setup: Setup) -> Any:
     from vllm.v1.engine.async_llm import AsyncLLM
 
     try:
-        # On a thread that runs a loop, as a notebook's does, vLLM would tie itself to that loop.
-        with _own_main_module(), ThreadPoolExecutor(1) as thread:
-            starting = thread.submit(
-                AsyncLLM.from_vllm_config, setup.config, disable_log_stats=True
-            )
-            return starting.result()
+        with _own_main_module(), _no_running_loop():
+            return AsyncLLM.from_vllm_config(setup.config, disable_log_stats=True)
     except Exception as error:
         raise WorkerError(
             f"vLLM could not start, and its log above says why. {describe(error)}"
@@ -128,3 +124,14 @@ def _own_main_module() -> Iterator[None]:
         main.update(theirs)
         for name in ours.keys() - theirs.keys():
             del main[name]
+
+
+@contextmanager
+def _no_running_loop() -> Iterator[None]:
+    """vLLM ties itself to the loop that it finds, such as a notebook's. It must run on ours."""
+    running = asyncio._get_running_loop()
+    asyncio._set_running_loop(None)
+    try:
+        yield
+    finally:
+        asyncio._set_running_loop(running)

@@ -8,6 +8,7 @@ thought or a mark may have to come before the JSON. Each such part is a request 
 prompt is all the tokens so far.
 """
 
+import json
 import math
 from collections.abc import AsyncGenerator, Callable, Collection
 from contextlib import aclosing
@@ -87,7 +88,8 @@ class _Generating:
                     yield draw
                 else:  # The model would rather answer at once, so that token is drawn again.
                     grammar.leads = ()
-            rule["structured_outputs"] = StructuredOutputsParams(grammar=grammar.source)
+            [compiled] = json.loads(grammar.source)["grammars"]  # The schema, with our layout.
+            rule["structured_outputs"] = StructuredOutputsParams(json=compiled["json_schema"])
         async with aclosing(self._request(**rule)) as answer:
             async for draw in answer:
                 yield draw

@@ -24,6 +24,8 @@ def view(
     launch: Annotated[bool, typer.Option("--open", help="Open the page in a browser.")] = False,
 ) -> None:
     """Write one HTML page that shows each answer, and why it won."""
+    if journal.name == "eval.json":
+        journal = journal.parent
     page = output or _default_page(journal)
     if page.suffix.lower() not in (".html", ".htm"):  # So that it never replaces a run's file.
         raise ConfigError(f"The page's name must end in .html: {page}.")

@@ -36,9 +36,9 @@ def frame(title: str, module: Path, *styles: Path) -> tuple[str, str]:
         f'<meta http-equiv="Content-Security-Policy" content="{_POLICY.format(digest)}">\n'
         f"<title>{html.escape(title)}</title>\n"
         f"<style>{''.join(sheet.read_text('utf-8') for sheet in sheets)}</style>\n"
-        "<body>\n<noscript>This page needs JavaScript.</noscript>\n"
+        "<body>\n<noscript>This page needs JavaScript.</noscript>\n<div hidden>\n"
     )
-    return head, f'<script type="module">{script}</script>\n</html>\n'
+    return head, f'</div>\n<script type="module">{script}</script>\n</html>\n'
 
 
 def embed(name: str, data: Any) -> str:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, cast
 from scaffold.core.contracts.request import Path
 from scaffold.core.contracts.tokens import TokenArray
 from scaffold.core.journal.columns import load_tokens
-from scaffold.core.journal.records import Record, Start, TaskEnd
+from scaffold.core.journal.records import End, Record, Start, TaskEnd
 from scaffold.core.trace.snapshot import Node
 
 
@@ -29,30 +29,28 @@ class Attempt(NamedTuple):
 
 
 def attempts(records: list[Record]) -> Iterator[Attempt]:
-    """Each attempt that succeeded, and the last one however far it got."""
+    """Each attempt that succeeded, and the last of each method and seed however far it got."""
     starts = {record["attempt"]: record for record in records if record["type"] == "start"}
     ends = {record["attempt"]: record for record in records if record["type"] == "end"}
     lines: dict[str, dict[Path, TaskEnd]] = {attempt: {} for attempt in starts}
     for record in records:
         if record["type"] == "task":
             lines.setdefault(record["attempt"], {})[tuple(record["path"])] = record
-    last = next(reversed(starts), None)
-    so_far: dict[Path, TaskEnd] = {}
-    first_time = None  # A resumed request keeps its place in the list.
-    for attempt, start in starts.items():
-        first_time = first_time or start["time"]
-        so_far |= lines[attempt]
-        if attempt in ends:
-            nodes = [
-                cast(Node, {**lines.get(node.get("attempt", ""), {}).get(_path(node), {}), **node})
-                for node in ends[attempt]["nodes"]
-            ]
-        else:
-            nodes = _unfinished(start["controller"], so_far)
-        if nodes[0]["status"] == "done" or attempt == last:
-            _mend_repeats(nodes, lines)
-            yield Attempt({**start, "time": first_time}, nodes)
-            so_far, first_time = {}, None
+    alike: dict[object, list[Start]] = {}
+    for start in starts.values():
+        alike.setdefault((start["controller"], start["settings"].get("seed")), []).append(start)
+    for series in alike.values():
+        so_far: dict[Path, TaskEnd] = {}
+        first_time = None  # A resumed request keeps its place in the list.
+        for start in series:
+            first_time = first_time or start["time"]
+            so_far |= lines[start["attempt"]]
+            end = ends.get(start["attempt"])
+            nodes = _finished(end, lines) if end else _unfinished(start["controller"], so_far)
+            if nodes[0]["status"] == "done" or start is series[-1]:
+                _mend_repeats(nodes, lines)
+                yield Attempt({**start, "time": first_time}, nodes)
+                so_far, first_time = {}, None
 
 
 def whole(tasks: Mapping[Path, Node], node: Node, name: str) -> Any:
@@ -85,6 +83,13 @@ def _mend_repeats(nodes: list[Node], lines: Mapping[str, Mapping[Path, TaskEnd]]
             if is_foreign and (value := whole(lines[str(writer)], node, name)) is not None:
                 node["task"] = {**node["task"], name: value}
                 node["repeats"] = {k: v for k, v in node["repeats"].items() if k != name}
+
+
+def _finished(end: End, lines: Mapping[str, Mapping[Path, TaskEnd]]) -> list[Node]:
+    return [
+        cast(Node, {**lines.get(node.get("attempt", ""), {}).get(_path(node), {}), **node})
+        for node in end["nodes"]
+    ]
 
 
 def _unfinished(controller: str, tasks: Mapping[Path, TaskEnd]) -> list[Node]:

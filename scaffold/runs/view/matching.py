@@ -25,9 +25,9 @@ def match(
 ) -> Iterator[Entry | None]:
     """The entry of each row, given the rows' input columns and the texts that they were given."""
     groups: dict[str, list[Entry]] = defaultdict(list)
-    for entry in entries:
+    for entry in sorted(entries, key=lambda entry: entry.time):
         groups[entry.listed["key"]].append(entry)
-    requests = sorted(groups.values(), key=lambda attempts: attempts[0].time)
+    requests = list(groups.values())
     place = _place_of_question(rows[:_SAMPLED], [attempts[0].prompt for attempts in requests])
     cursor = 0
     for row, text in zip(rows, texts, strict=True):

@@ -1,15 +1,23 @@
 """The notes that a journal from before `note` would have had, as far as its tasks tell them."""
 
-import re
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
 
 from scaffold.controllers.answers import same_answer
 from scaffold.core.trace.shown import add_candidates
 from scaffold.core.trace.snapshot import Node, StoredNote
 from scaffold.runs.view.attempts import Attempt, whole
 
-_SCORED = re.compile(r"Step \d+, scored (-?[\d.]+(?:e[-+]\d+)?):")
+
+class _Step(NamedTuple):
+    """A step of a search. `text` is the `prefix` with what the task at `path` added."""
+
+    path: list[int]
+    depth: int
+    prefix: str
+    text: str
+    score: object
+    done: object
 
 
 def add_notes(attempt: Attempt) -> None:
@@ -18,7 +26,7 @@ def add_notes(attempt: Attempt) -> None:
         return
     if controller == "ToolUse":
         _add_conversation(attempt)
-    elif any(node["name"] == "Tree._step" for node in attempt.nodes if len(node["path"]) <= 6):
+    elif controller in ("BeamSearch", "DiverseTreeSearch", "MCTS", "ParticleFilter"):
         _add_search(attempt)
     if "notes" not in root:
         add_candidates(root, attempt.nodes, 0)
@@ -57,44 +65,34 @@ def _add_conversation(attempt: Attempt) -> None:
 
 
 def _add_search(attempt: Attempt) -> None:
-    """A step's parent is the one whose text its task continues."""
-    root, tasks = attempt.nodes[0], {tuple(node["path"]): node for node in attempt.nodes}
-    steps: list[dict[str, Any]] = []
-    samples, places, chosen = [], dict[str, int](), None
-    written = [
-        (prefix, node, task)
-        for node in attempt.nodes
-        if node["name"] == "Tree._step" and node["status"] == "done"
-        if _reply(task := tasks.get((*node["path"], 0, 0), node)) is not None
-        if isinstance(prefix := whole(tasks, task, "prefix") or "", str)
-    ]
-    for prefix, node, task in sorted(written, key=lambda step: len(step[0])):
-        if prefix and prefix.strip() not in places:
-            return  # Such as a vote over searches, or a separator of the user's.
-        parent, text = places.get(prefix.strip()) if prefix else None, str(_reply(task))
-        if parent is not None:
-            steps[parent]["kept"] = True
-        score = _SCORED.match(str(node.get("result")))
-        for end in {text, text.lstrip().partition("\n\n")[0]}:
-            places.setdefault((prefix + text[: text.find(end) + len(end)]).strip(), len(steps))
-        if chosen is None and (prefix + text).strip().endswith(
-            str(root["result"].get("text")).strip()
-        ):
-            chosen = len(steps)
-        step = {
-            "parent": parent,
-            "score": score and float(score[1]),
-            "sample": {"$sample": len(steps)},
-        }
-        is_end = (
-            task["result"].get("finish_reason", "stop") == "stop" and "\n\n" not in text.strip()
-        )
-        steps.append(step | {"text": {"$text": [task["path"], "text"]}, "kept": is_end})
-        samples.append({"path": task["path"]})
+    """A step's parent is the one, a depth above, whose text its task continues."""
+    root, steps = attempt.nodes[0], sorted(_steps(attempt), key=lambda step: step.depth)
+    output, parents = root["result"], {}
+    for place, step in enumerate(steps):
+        above = (at for at, other in enumerate(steps) if other.depth == step.depth - 1)
+        parents[place] = next((at for at in above if steps[at].text.startswith(step.prefix)), None)
+    answer = str(output.get("text")).strip()
+    scored = [at for at, step in enumerate(steps) if step.score == output.get("score")]
+    chosen = next((at for at in reversed(scored) if answer in steps[at].text), None)
     if chosen is not None:
+        tree = [
+            {"parent": parents[at], "score": step.score, "kept": step.done, "sample": {"$sample": at}}
+            for at, step in enumerate(steps)
+        ]
+        samples = [{"path": step.path, "text": {"$text": [step.path, "text"]}} for step in steps]
+        note = StoredNote(title="Search", facts={"tree": tree, "chosen": chosen}, samples=samples)
         add_candidates(root, attempt.nodes, 0)
-        note = StoredNote(title="Search", facts={"tree": steps, "chosen": chosen}, samples=samples)
         root["notes"] = [note, *root.get("notes", [])]
+
+
+def _steps(attempt: Attempt) -> Iterator[_Step]:
+    tasks = {tuple(node["path"]): node for node in attempt.nodes}
+    for node in attempt.nodes:
+        task = tasks.get((*node["path"], 0, 0), node)
+        match node.get("result"), _reply(task):
+            case {"output": {"score": score}, "depth": int(depth), "done": done}, str(reply):
+                prefix = str(whole(tasks, task, "prefix") or "")
+                yield _Step(task["path"], depth, prefix, prefix + reply, score, done)
 
 
 def _reply(node: Node) -> str | None:

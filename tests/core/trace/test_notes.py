@@ -5,6 +5,7 @@ import json
 import pytest
 
 from scaffold import ConfigError, ParallelProcess, ScaffoldingOutput, note
+from scaffold.workers import FunctionWorker
 from tests.core.helpers import Puppet, echo, run_one, say
 
 LONG = "a long answer " * 20
@@ -88,3 +89,14 @@ def test_the_journal_points_at_samples_and_texts(tmp_path):
             ],
         }
     ]
+
+
+def test_samples_that_failed_with_one_exception_stay_apart(tmp_path):
+    def controller(prompt):
+        note("Pick", samples=(yield ParallelProcess([say("a")] * 2, return_exceptions=True)))
+
+    error = OSError("down")
+    worker = FunctionWorker(lambda tasks: [error] * len(tasks), batch_size=2, name="down")
+    run_one(controller, worker, journal=tmp_path / "j")
+    [stored] = stored_notes(tmp_path / "j")
+    assert [sample["path"] for sample in stored["samples"]] == [[0, 0], [0, 1]]

@@ -7,7 +7,7 @@ import shutil
 import pytest
 from playwright.sync_api import expect
 
-from scaffold import Prices, Request, ScaffoldingLlm
+from scaffold import Generation, Prices, Request, ScaffoldingLlm, Usage
 from scaffold.cli.main import main
 from scaffold.controllers import MajorityVote, Sample
 from scaffold.workers import FunctionWorker
@@ -92,6 +92,9 @@ def test_a_folder_shows_its_table_its_curve_and_where_two_methods_differ(evaluat
     expect(page.locator(".prompt .said")).to_have_text(gained[0][1]["question"])
     page.locator(".detail").get_by_role("link", name="greedy").click()
     expect(page.locator(".detail .title")).to_contain_text("wrong")
+    page.go_back()
+    page.go_back()
+    expect(sides.last).to_be_in_viewport()
 
 
 def test_a_request_with_failed_samples_is_marked(journal, show):
@@ -116,16 +119,17 @@ def test_rows_show_each_question_and_not_what_all_prompts_share(journal, show):
 
 
 def test_the_runs_of_one_journal_are_told_apart(journal, show):
-    runs = [(Sample(), "ab", 0.5), (Sample(), "ab", 0.9), (MajorityVote(n=2), "cde", 0.9)]
-    for method, prompts, temperature in [*runs, (MajorityVote(n=2), "cdef", 0.9)]:  # Resumed.
+    vote, third = MajorityVote(n=2), ["c", "broken", "d"]
+    runs = [(Sample(), "ab", 0.5), (Sample(), ["a", "b", "broken"], 0.9), (vote, third, 0.9)]
+    for method, prompts, temperature in [*runs, (vote, [*third, "e"], 0.9)]:  # Resumed.
         with ScaffoldingLlm(method, Pupil(), seed=0, journal=journal) as llm:
             llm.generate(list(prompts), temperature=temperature)
     page = show(journal)
     tabs = page.get_by_role("navigation", name="Runs").get_by_role("link")
-    labels = ["Compare", "Run 1: Sample (2)", "Run 2: Sample (2)", "Run 3: MajorityVote (4)"]
+    labels = ["Compare", "Run 1: Sample (2)", "Run 2: Sample (3)", "Run 3: MajorityVote (4)"]
     expect(tabs).to_have_text(labels)
     expect(page.locator("h1")).to_have_text(f"MajorityVote on pupil-1 {journal.name}")
-    expect(page.locator("a.question")).to_have_text(list("cdef"))
+    expect(page.locator("a.question")).to_have_text([*third, "e"])
     tabs.nth(1).click()
     expect(page.locator("a.question")).to_have_text(list("ab"))
     expect(fact(page.locator(".heading"), "temperature")).to_have_text("0.5")
@@ -149,9 +153,12 @@ def test_a_search_finds_what_was_written_and_no_label(journal, show):
 
 
 def test_costs_hold_prompt_tokens_and_prices(journal, show):
-    run_one(Sample(), Reciter("5"), journal=journal, prices=Prices(input=1000, output=10_000))
+    usage = Usage(prompt_tokens=11, cached_tokens=2, completion_tokens=4, reasoning_tokens=3)
+    worker = Reciter(Generation(text="5", usage=usage))
+    run_one(Sample(), worker, journal=journal, prices=Prices(input=1000, output=10_000))
     page = show(journal)
-    expect(page.locator(".totals dd")).to_have_text(["1", "11", "4", "1", "0.051"])
+    totals = ["1", "11 (2 cached)", "4 (3 in thoughts)", "1", "0.051"]
+    expect(page.locator(".totals dd")).to_have_text(totals)
     expect(column(page, "Cost")).to_have_text("0.051")
 
 

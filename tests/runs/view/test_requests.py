@@ -1,6 +1,5 @@
 """What the page shows of one request, in a real browser."""
 
-import json
 import math
 import re
 from collections import Counter
@@ -58,24 +57,20 @@ def weather(city: str) -> str:
     return "It is mild, with a light wind from the west and no rain before night."
 
 
-def drop_notes(journal):
-    """The journal as it was written before there were notes."""
-    lines = [json.loads(line) for line in journal.read_text().splitlines()]
-    for node in (node for line in lines for node in line.get("nodes", ())):
-        node.pop("notes", None)
-    journal.write_text("".join(json.dumps(line) + "\n" for line in lines))
+def same_run(journal, name, is_stored):
+    """The journal, or that of the same run by the first release, which took no notes."""
+    return Path(__file__).with_name("fixtures") / f"{name}-1.jsonl" if is_stored else journal
 
 
-with_and_without_notes = pytest.mark.parametrize("age", [lambda journal: None, drop_notes])
+with_and_without_notes = pytest.mark.parametrize("is_stored", [False, True])
 
 
 @with_and_without_notes
-def test_a_vote_shows_its_own_tally_and_its_samples(journal, show, age):
+def test_a_vote_shows_its_own_tally_and_its_samples(journal, show, is_stored):
     answers = ["6", "5", "6", "5.0", "10/2"]
     worker = Reciter(*(f"The answer is {each}." for each in answers), "I give up.", OSError("lost"))
     run_one(MajorityVote(n=7, early_stop=False), worker, journal=journal)
-    age(journal)
-    page = show(journal, "request=1")
+    page = show(same_run(journal, "vote", is_stored), "request=1")
     expect(page.locator(".group .names")).to_have_text(["5also 5.0, 10/2chosen", "6"])
     expect(page.locator(".group .size")).to_have_text(["3 votes", "2 votes"])
     bars = [bar.bounding_box()["width"] for bar in page.locator(".group .meter i").all()]
@@ -106,13 +101,12 @@ def test_a_weighted_vote_shows_weights_and_best_of_n_ranks_its_samples(journal, 
 
 
 @with_and_without_notes
-def test_a_beam_search_shows_what_was_kept_and_the_way_to_the_winner(journal, show, age):
+def test_a_beam_search_shows_what_was_kept_and_the_way_to_the_winner(journal, show, is_stored):
     rewards = {"a": 0.1, "b": 0.9, "c": 0.5, "d": 0.2, "w": 0.3, "x": 0.8, "y": 0.4, "z": 0.6}
     worker = Reciter(*(f"{step}\n\n" for step in "abcd"), *"wxyz")
     search = BeamSearch(n=4, m=2, scorer=lambda task: rewards[task.steps[-1]])
     assert run_one(search, worker, journal=journal).text == "c\n\nx"
-    age(journal)
-    page = show(journal, "request=1")
+    page = show(same_run(journal, "beam", is_stored), "request=1")
     expect(page.locator(".map .step.won")).to_have_text(["0.50", "0.80"])
     expect(page.locator(".map .step.kept")).to_have_text(["0.90", "0.40", "0.30", "0.60"])
     expect(page.locator(".map .step.dropped")).to_have_text(["0.20", "0.10"])
@@ -124,11 +118,10 @@ def test_a_beam_search_shows_what_was_kept_and_the_way_to_the_winner(journal, sh
 
 
 @with_and_without_notes
-def test_a_tool_loop_reads_as_a_conversation(journal, show, age):
+def test_a_tool_loop_reads_as_a_conversation(journal, show, is_stored):
     calls = [("weather", {"city": city}) for city in ("Atlantis", "Oslo")]
     run_one(ToolUse(tools=[weather]), Reciter(*calls, "Mild."), "Weather?", journal=journal)
-    age(journal)
-    turns = show(journal, "request=1").locator(".note .turn")
+    turns = show(same_run(journal, "tools", is_stored), "request=1").locator(".note .turn")
     speakers = ["user", "assistant", "toolweatherfailed", "assistant", "toolweather", "assistant"]
     expect(turns.locator(".speaker")).to_have_text(speakers)
     texts = ["Weather?", "Atlantis", "no such city", "Oslo", weather("Oslo"), "Mild."]
@@ -157,6 +150,18 @@ def test_a_users_own_method_gets_the_same_views(journal, show):
     expect(longest.locator(".sample", has_text="chosen")).to_contain_text("blue")
     expect(plan.locator(".sample.won .grow")).to_have_text(["mix", "paint"])
     expect(odd.locator("dd")).to_have_text(['[{"parent":0}]', "none", "[1]", "[null]"])
+
+
+def test_the_rounds_before_a_decision_are_folded(journal, show):
+    def method(prompt):
+        for text in ("first", "second", "third"):
+            note("Round", samples=[(yield say(text))])
+
+    run_one(method, journal=journal)
+    page = show(journal, "request=1")
+    expect(page.locator(".sample .grow")).to_have_text(["third"])
+    page.get_by_text("2 of 3").click()
+    expect(page.locator(".sample .grow")).to_have_text(["second", "third"])
 
 
 def test_a_sample_of_a_nested_method_opens_to_its_own_decision(journal, show):

@@ -1,5 +1,7 @@
 // Values as a person would read them.
 
+import { h } from "./dom.js";
+
 const WHOLE = new Intl.NumberFormat("en", { maximumFractionDigits: 0 });
 const SMALL = new Intl.NumberFormat("en", { maximumSignificantDigits: 3 });
 const MONEY = new Intl.NumberFormat("en", { minimumFractionDigits: 2, maximumFractionDigits: 2 });
@@ -56,10 +58,14 @@ export function sumUsage(parts) {
 
 /** A usage as pairs for `facts`. */
 export function usageFacts(usage) {
-  const part = (number, kind) => (number ? ` (${count(number)} ${kind})` : "");
+  const withPart = (
+    all,
+    part,
+    kind,
+  ) => [count(all), part > 0 && h("small.quiet", ` (${count(part)} ${kind})`)];
   return [
-    ["Prompt tokens", count(usage.prompt_tokens) + part(usage.cached_tokens, "cached")],
-    ["Generated tokens", count(usage.completion_tokens) + part(usage.reasoning_tokens, "thought")],
+    ["Prompt tokens", withPart(usage.prompt_tokens, usage.cached_tokens, "cached")],
+    ["Generated tokens", withPart(usage.completion_tokens, usage.reasoning_tokens, "in thoughts")],
     ["Calls", count(usage.calls)],
     ["Cost", money(usage.cost)],
   ];

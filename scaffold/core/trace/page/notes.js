@@ -1,6 +1,6 @@
 // What a method noted. A fact of a known shape is drawn, and any other is listed.
 
-import { facts, h, section, table } from "./dom.js";
+import { facts, fold, h, section, table } from "./dom.js";
 import { asText, rounded } from "./format.js";
 import { choice, isSamples, isTally, uncountedLine } from "./samples.js";
 import { isTree, searchTree } from "./search.js";
@@ -19,13 +19,20 @@ export function noteSections(trace, node, grades = new Map()) {
     else if (plain.has(note.title)) plain.get(note.title).push(note);
     else parts.push(plain.set(note.title, [note]).get(note.title));
   }
-  return parts.map(([note, ...more]) =>
-    section(
-      "note",
-      note.title,
-      more.length ? noteTable([note, ...more]) : noteBody(trace, note, grades),
-    )
-  );
+  const titles = Map.groupBy(parts, ([note]) => note.title);
+  return parts.map(([note, ...more], at) => {
+    if (more.length) return section("note", note.title, noteTable([note, ...more]));
+    const body = () => noteBody(trace, note, grades);
+    // Rounds that lead up to a decision are folded, so that the decision stays in sight.
+    if (titles.get(note.title).length < 2 || at === parts.length - 1) {
+      return section("note", note.title, body());
+    }
+    const place = titles.get(note.title).indexOf(parts[at]) + 1;
+    return fold("note.round", [
+      h("h3", note.title),
+      h("span.quiet", `${place} of ${titles.get(note.title).length}`),
+    ], body);
+  });
 }
 
 function shapesOf(note) {

@@ -36,7 +36,7 @@ export function choice({ tally, samples, chosen }, grades, inside) {
   const list = batched("div.samples", order, (sample) => {
     const marks = [
       sample === chosen && badge("chosen", "chosen"),
-      gradeBadge(grades.get(sample)),
+      (sample.answer != null || !sample.isCut) && gradeBadge(grades.get(sample)),
       sample.error != null && badge("bad", "failed"),
       sample.isCut && badge("warn", "cut"),
       voters.size > 0 && !voters.has(sample) && sample.error == null && badge("", "no vote"),
@@ -79,6 +79,7 @@ function tallyBars(tally, chosen, grades, link) {
     }))
     .sort((a, b) => b.weight - a.weight);
   const total = groups.reduce((sum, group) => sum + Math.max(0, group.weight), 0);
+  const isTie = groups[0]?.weight === groups[1]?.weight;
   const isWeighted = groups.some(({ samples, weight }) =>
     samples.length ? weight !== samples.length : !Number.isInteger(weight)
   );
@@ -100,6 +101,7 @@ function tallyBars(tally, chosen, grades, link) {
         forms.size > 0 &&
           h("span.quiet.line", `also ${[...forms].slice(0, MOST_FORMS).join(", ")}`),
         hasWon && badge("chosen", "chosen"),
+        isTie && weight === groups[0].weight && badge("", "tied"),
         samples.some((sample) => grades.get(sample)) && gradeBadge(true),
       ),
       h("div.voters", samples.slice(0, MOST_VOTERS).map(link), samples.length > MOST_VOTERS && "…"),

@@ -35,8 +35,12 @@ export function comparison(runs) {
   const tally = set(h("p.quiet"), { role: "status" }), cards = h("div");
   const bar = h("div.filters", menus[0], h("span.quiet", "and"), menus.slice(1));
   const view = h("section.compare", h("h2", "Where two differ"), bar, tally, cards);
+  let drawn;
   view.sync = () => {
     for (const each of menus) each.sync();
+    const wanted = menus.map(({ value }) => value).join("\n");
+    if (wanted === drawn) return;
+    drawn = wanted;
     const sides = menus.slice(0, 2).map(({ value }) => runs.find((run) => run.id === value));
     const pairs = paired(sides[0], sides[1]), test = DIFFERENCES[menus[2].value][1];
     const differing = pairs.filter(([a, b]) => test(a, b));

@@ -12,6 +12,7 @@ const KEYS = new Map([["j", "next"], ["k", "previous"], ["Escape", "close"], ["/
 const data = stored("page");
 const banner = h("div.heading"), stage = h("main");
 const tabs = runLinks(numbered(data), Boolean(data.report) || data.runs.length > 1);
+const visited = new Map();
 let current = null;
 
 function numbered(page) {
@@ -39,13 +40,23 @@ function overviewOf({ report, runs }) {
 
 function render() {
   const run = wantedRun();
-  if (!current || current.run !== run) {
-    current = { run, view: run ? runView(data.runs, run) : overviewOf(data) };
+  const hasMoved = current?.run !== run || current == null;
+  if (hasMoved) {
+    if (current) current.scrolled = scrollY;
+    if (!visited.has(run)) {
+      visited.set(run, {
+        run,
+        view: run ? runView(data.runs, run) : overviewOf(data),
+        scrolled: 0,
+      });
+    }
+    current = visited.get(run);
     fill(banner, heading(data, run));
     fill(stage, current.view);
     tabs.mark(run);
   }
   current.view.sync();
+  if (hasMoved && !run) scrollTo(0, current.scrolled); // Back to the pair that was being read.
   const open = run && route().has("request") && `Request ${route().get("request")}`;
   document.title = [open, data.runs.length > 1 && run?.label, data.title].filter(Boolean).join(
     " · ",

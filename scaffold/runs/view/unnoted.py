@@ -76,7 +76,12 @@ def _add_search(attempt: Attempt) -> None:
     chosen = next((at for at in reversed(scored) if answer in steps[at].text), None)
     if chosen is not None:
         tree = [
-            {"parent": parents[at], "score": step.score, "kept": step.done, "sample": {"$sample": at}}
+            {
+                "parent": parents[at],
+                "score": step.score,
+                "kept": step.done,
+                "sample": {"$sample": at},
+            }
             for at, step in enumerate(steps)
         ]
         samples = [{"path": step.path, "text": {"$text": [step.path, "text"]}} for step in steps]

@@ -97,6 +97,13 @@ def test_a_folder_shows_its_table_its_curve_and_where_two_methods_differ(evaluat
     expect(sides.last).to_be_in_viewport()
 
 
+def test_the_command_takes_a_folder_or_its_report(evaluation, capsys):
+    for source in (evaluation, evaluation / "eval.json"):
+        capsys.readouterr()
+        assert main(["view", str(source)]) == 0
+        assert capsys.readouterr().out == f"{evaluation / 'eval.html'}\n"
+
+
 def test_a_request_with_failed_samples_is_marked(journal, show):
     worker = Reciter("5", "5", "5", "5", ValueError("lost"), "5")
     with ScaffoldingLlm(MajorityVote(n=3, early_stop=False), worker, journal=journal) as llm:

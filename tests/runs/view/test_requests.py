@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 from playwright.sync_api import expect
 
-from scaffold import ConfigError, Generation, ParallelProcess, Token, note
+from scaffold import ConfigError, Generation, ParallelProcess, Request, Token, note
 from scaffold.controllers import BeamSearch, BestOfN, MajorityVote, Sample, ToolUse
 from scaffold.core.journal.file import JournalReader
 from scaffold.runs.view.page import write_page
@@ -203,6 +203,18 @@ def test_text_that_a_task_shares_with_an_earlier_one_is_shown_once(journal, show
     expect(given).to_have_text(["shared " * 20 + "one", "two", "hree"])
     page.get_by_text("Starts with 145 characters").click()
     expect(page.locator(".shared .said")).to_have_text("shared " * 20 + "one t")
+
+
+def test_a_replayed_task_keeps_the_start_that_it_shared_with_a_task_of_another_run(journal, show):
+    def method(prompt, first):
+        yield say(first * 20 + "one")
+        yield say("shared " * 20 + "two")
+
+    for first in ("shared ", "unlike "):
+        run_one(method, prompt=Request("q", first=first), journal=journal)
+    page = show(journal, "request=1")
+    page.locator(".task > summary", has_text="replayed").click()
+    expect(page.locator(".given")).to_have_text("Its prompt" + "shared " * 20 + "two")
 
 
 def test_a_real_models_vote_in_a_notebook(page, tmp_path):

@@ -12,6 +12,7 @@ const KINDS = new Map([
   ["ScoreTask", "Likelihood"],
   ["ToolListTask", "List of tools"],
 ]);
+const COMPARISONS = /\b_?(first_match|all_same)$/;
 const DEEPEST_INDENT = 8;
 
 /** The tasks below a node. `notes` draws those of a branch. */
@@ -40,11 +41,11 @@ export function nodeDetails(trace, node) {
   return writers.length === 1 ? taskDetails(trace, writers[0]) : timeline(trace, node);
 }
 
-/** Such as a vote's comparison of two answers, which is a private method of the controller. */
+/** A built-in method's comparison of answers, or an `until` that did nothing else. */
 function isBookkeeping(node) {
   if (node.error != null) return false;
   if (isCheck(node)) return node.children.every(isBookkeeping);
-  return node.name === "CallTask" && /^[A-Z]\w*\._\w+$/.test(asText(node.task?.fn));
+  return node.name === "CallTask" && COMPARISONS.test(asText(node.task?.fn));
 }
 
 function timelineRows(view, parent, depth) {

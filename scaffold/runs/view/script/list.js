@@ -74,9 +74,11 @@ function listCell(request, { id, value, format }, pattern) {
     ];
   }
   if (id === "answer") {
+    const lacksAnswer = request.status === "done" && request.expected != null;
+    const instead = lacksAnswer ? "none" : request.gist;
     const isMissed = request.correct === false && request.expected != null;
     return [
-      h(request.answer ? "b.clip" : "span.clip.quiet", request.answer || request.gist),
+      h(request.answer ? "b.clip" : "span.clip.quiet", request.answer || instead),
       isMissed && h("span.instead.line.quiet", `not ${request.expected}`),
     ];
   }

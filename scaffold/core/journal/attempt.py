@@ -19,6 +19,7 @@ from scaffold.core.journal.checkpoints import Checkpoints, Marks, changed
 from scaffold.core.journal.columns import dump_tokens, load_tokens
 from scaffold.core.journal.file import Journal
 from scaffold.core.journal.hashes import Hashes
+from scaffold.core.journal.moved import Moved, first_line
 from scaffold.core.journal.prompt_ids import PromptIds
 from scaffold.core.journal.records import VERSION, End, Record, Reference, Start, TaskEnd
 from scaffold.core.journal.turns import UNRECORDED, Turns
@@ -41,6 +42,7 @@ class Entry:
     stopped: float = UNRECORDED  # That of its last cancellation.
     record: TaskEnd | None = None  # The result to replay, or else an earlier cancellation.
     replays: bool = False
+    has_moved: bool = False  # The record is at another path.
     result: Any = None
     tokens: TokenArray | None = None  # Those that `stop_when` saw.
     checkpoints: Marks | None = None  # Those behind the worker as the task was sent.
@@ -73,6 +75,7 @@ class Attempt:
         self._hashes, self._prompt_ids, self._repeats = Hashes(), PromptIds(), Repeats()
         self._keys: dict[Path, str] = {}  # Of the tasks that this attempt has written.
         self._of_version_1: dict[Path, list[tuple[int, TaskEnd]]] = defaultdict(list)
+        self._moved = Moved(prompt)
         first_attempts = set()  # Those that version 1 wrote.
         for order, record in enumerate(journal.records(request)):
             if record["type"] == "task":
@@ -82,6 +85,7 @@ class Attempt:
                 self._prompt_ids.add(record)
                 if record["attempt"] in first_attempts and record.get("replayable"):
                     self._of_version_1[tuple(record["path"])].append((order, record))
+                    self._moved.add(order, record)
             elif record["type"] == "end":
                 self._ends.add(record["digest"])
             elif "version" not in record:
@@ -121,8 +125,8 @@ class Attempt:
             elif record["status"] == "cancelled":
                 entry.stopped, entry.record = order, record
             elif record.get("replayable"):
-                if self._load(entry, task, record):
-                    entry.order, entry.record, entry.replays = order, record, True
+                if self._load(entry, path, task, record):
+                    self._replay(entry, path, order, record)
                     break
             elif record["status"] == "done" or isinstance(task, CallTask) or _is_refused(task):
                 entry.order = min(entry.order, order)
@@ -132,11 +136,24 @@ class Attempt:
                     self._look_up_looser(entry, path, form)
         return entry
 
+    def may_have_moved(self, entry: Entry) -> bool:
+        is_known = entry.fingerprint is not None and not culprit_in(str(entry.fingerprint))
+        return bool(self._of_version_1) and is_known and entry.order == UNRECORDED
+
+    def look_up_moved(self, entry: Entry, path: Path, task: Task[Any]) -> None:
+        """Give the entry a record of version 1 from another path, as moved.py explains."""
+        for form in (task, *looser.without_thoughts(task)):
+            for order, record in self._moved.find(path, form, as_name(str(entry.fingerprint))):
+                if self._load(entry, path, form, record):
+                    self._replay(entry, path, order, record)
+                    entry.has_moved = True
+                    return
+
     def record(self, trace: Trace, entry: Entry) -> None:
         """Write down a task that has ended, unless the journal has it."""
         if trace.status == "done":
             self._done.append(entry.key)
-        if trace.replayed and entry.record is not None:
+        if trace.replayed and entry.record is not None and not entry.has_moved:
             self._written_by[trace.path] = entry.record["attempt"]
             return
         refused = trace.status == "failed" and _is_refused(trace.task)
@@ -148,6 +165,8 @@ class Attempt:
         record = cast(TaskEnd, head | node)
         if model := _model_of(entry.worker):
             record["model"] = model
+        if entry.has_moved and entry.record is not None:
+            record["moved_from"] = first_line(entry.record)
         if entry.checkpoints:
             record["checkpoints"] = dict(entry.checkpoints)
         # If the weights changed meanwhile, nobody knows which ones gave this result.
@@ -217,14 +236,20 @@ class Attempt:
                 recorded is not None
                 and codec.task_key(path, recorded, name, None) == record["key"]
                 and not changed(record.get("checkpoints", {}), self._marks)
-                and self._load(entry, recorded, record)
+                and self._load(entry, path, recorded, record)
                 and looser.fits(entry.result, task, recorded)
             ):
-                entry.order, entry.record, entry.replays = order, record, True
+                self._replay(entry, path, order, record)
                 return
 
-    def _load(self, entry: Entry, task: Task[Any], record: TaskEnd) -> bool:
+    def _replay(self, entry: Entry, path: Path, order: int, record: TaskEnd) -> None:
+        entry.order, entry.record, entry.replays = order, record, True
+        self._moved.take(record, path)
+
+    def _load(self, entry: Entry, path: Path, task: Task[Any], record: TaskEnd) -> bool:
         """Put the recorded result into the entry, if it is still the task's result."""
+        if not self._moved.is_free(record, path):
+            return False
         try:
             result = codec.load_result(task, record.get("result"))
             if "ids_from" in record and isinstance(result, Generation):
@@ -237,7 +262,7 @@ class Attempt:
             task, tokens or result.logprobs or [], result
         ):
             return False
-        entry.result = result
+        entry.result, entry.tokens = result, tokens
         return True
 
     def _cut_ids(self, record: TaskEnd) -> None:

@@ -39,6 +39,7 @@ class TaskEnd(_Record, Node):
     replayable: NotRequired[bool]
     watched: NotRequired[dict[str, Any] | list[dict[str, Any]]]
     ids_from: NotRequired[str]
+    moved_from: NotRequired[str]
     checkpoints: NotRequired[dict[str, str]]
 
 

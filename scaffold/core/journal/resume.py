@@ -11,7 +11,7 @@ from scaffold.core.identity.starting import learns_at_start
 from scaffold.core.journal.attempt import Attempt, Entry
 from scaffold.core.journal.records import TaskEnd
 from scaffold.core.journal.replay import Replay, Replayable
-from scaffold.core.journal.turns import Turns
+from scaffold.core.journal.turns import SEARCHING, Turns
 
 _COUNTS = Usage.model_fields.keys() - {"cost"}  # A replay is priced anew.
 
@@ -35,7 +35,8 @@ class Recording(Replay):
 
     def call_ended(self, call: Replayable) -> None:
         if (entry := self._entries.pop(call, None)) is not None:
-            entry.tokens = call.watched
+            if not entry.replays:
+                entry.tokens = call.watched
             self._attempt.record(call.trace, entry)
 
     def end(self) -> None:
@@ -62,8 +63,8 @@ class Resuming(Recording):
         await self._attempt.check_server(worker)
         task, entry = await self._look_up_unstarted(call, worker)
         had_started = Lifecycle.of(worker).ready
-        turn = self._turns.queue(call, entry.order)
         if entry.runs_again:
+            turn = self._turns.queue(call, entry.order)
             try:
                 result = await self._start_and_send(call, task, entry, had_started)
             except Exception:
@@ -73,7 +74,10 @@ class Resuming(Recording):
             await turn
             return result
         try:
-            await turn
+            if self._attempt.may_have_moved(entry):
+                await self._turns.queue(call, SEARCHING)
+                self._attempt.look_up_moved(entry, call.trace.path, task)
+            await self._turns.queue(call, entry.order)
         except asyncio.CancelledError:
             if entry.record is not None and not entry.replays:
                 # Cancelled as before, so it is charged as before and refunds at the same moment.

@@ -13,7 +13,9 @@ import asyncio
 import heapq
 import itertools
 import math
+import sys
 
+SEARCHING = sys.maxsize  # The turn at which a call looks for a record at another path.
 UNRECORDED = math.inf
 
 

@@ -38,6 +38,7 @@ from tests.core.journal.long_program import Talker, run_the_long_program
 STORED = Path(__file__).parents[1] / "fixtures" / "journal-v1.jsonl"
 RESUMED = STORED.with_name("journal-v1-resumed.jsonl")
 NOTES = STORED.with_name("journal-v2-notes.jsonl")
+MOVED = STORED.with_name("journal-v2-moved.jsonl")
 DEFAULTS = STORED.with_name("journal-v1-defaults.jsonl")
 LONG = {version: STORED.with_name(f"journal-v{version}-long.jsonl") for version in (1, 2)}
 
@@ -131,14 +132,12 @@ def test_a_version_1_journal_of_three_attempts_replays_every_kind_of_result(jour
 
 def test_the_stored_journals_open_and_hold_every_record_field_and_status(tmp_path, caplog):
     records = []
-    for path, shown in ((STORED, 2), (RESUMED, 1), (LONG[2], 1), (DEFAULTS, 7), (NOTES, 1)):
+    pages = {STORED: 2, RESUMED: 1, LONG[2]: 1, DEFAULTS: 7, NOTES: 1, MOVED: 2}
+    for path, shown in pages.items():
         with closing(JournalReader(path)) as reader:
             records += [record for key in reader.requests() for record in reader.records(key)]
         assert write_page(path, tmp_path / "page.html") == shown
-    assert (len(records), caplog.text) == (
-        len(lines(STORED) + lines(RESUMED) + lines(LONG[2]) + lines(DEFAULTS) + lines(NOTES)) - 5,
-        "",
-    )
+    assert (len(records), caplog.text) == (sum(len(lines(path)) - 1 for path in pages), "")
     tasks = [record for record in records if record["type"] == "task"]
     trees = [record["nodes"] for record in records if record["type"] == "end"]
     fields = {name for part in chain(records, *trees) for name in part}

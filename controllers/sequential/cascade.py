@@ -12,6 +12,7 @@ from scaffold.controllers.base.method import (
     Method,
     Outcome,
     conclude,
+    is_whole,
     output_of,
     standing,
     survivors,
@@ -23,8 +24,9 @@ from scaffold.core.base.errors import UnknownTag
 class Cascade(Method):
     """Keeps the output of `inner` if its `confidence` reaches the bar, and else runs `fallback`.
 
-    An output with no `confidence`, such as a single sample's, reaches no bar. If `fallback` fails,
-    or is cut before it has an answer, the output of `inner` stands.
+    An output with no `confidence`, such as a single sample's, reaches no bar. A lone answer beside
+    samples that abstained or failed counts as its share of them all. If `fallback` fails, or is cut
+    before it has an answer, the output of `inner` stands.
     """
 
     inner: Inner
@@ -44,7 +46,15 @@ class Cascade(Method):
         return _with_both(winner, [first, second])
 
     def _is_sure(self, output: ScaffoldingOutput) -> bool:
-        return output.confidence is not None and output.confidence >= self.confidence
+        confidence = output.confidence
+        if confidence == 1 and sum(map(_has_voted, output.candidates)) == 1:
+            confidence = 1 / (len(output.candidates) + output.failed)  # It merely had no rival.
+        return confidence is not None and confidence >= self.confidence
+
+
+def _has_voted(sample: ScaffoldingOutput) -> bool:
+    calls = sample.generation is not None and sample.generation.tool_calls
+    return sample.answer is not None or bool(calls and is_whole(sample))
 
 
 def _outcome(steps: Steps[Any], kwargs: Mapping[str, Any]) -> Steps[Outcome]:

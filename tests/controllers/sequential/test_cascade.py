@@ -2,7 +2,7 @@
 
 import pytest
 
-from scaffold import BudgetExceeded, Generation, WorkerError
+from scaffold import BudgetExceeded, Generation, ToolCall, WorkerError
 from scaffold.controllers import Cascade, MajorityVote, Sample
 from scaffold.testing import run_scripted
 
@@ -25,6 +25,19 @@ def test_any_other_goes_to_the_fallback(small):
     output = cascade(small, ["3"])
     assert (output.answer, output.confidence) == ("3", None)
     assert [each.text for each in output.candidates] == [*small, "3"]
+
+
+@pytest.mark.parametrize("other", ["?", DOWN, Generation(text="So 1", finish_reason="length")])
+def test_a_lone_answer_is_not_agreement(other):
+    assert cascade(["1", other], ["3"]).answer == "3"
+    assert cascade([other, "1"], [], confidence=0.5).answer == "1"
+    assert cascade(["1", other, "1"], []).answer == "1"
+
+
+def test_a_tool_call_needs_a_second_sample_too():
+    call = Generation(text="", tool_calls=[ToolCall(name="go", arguments={})])
+    assert cascade([call, DOWN], ["3"]).answer == "3"
+    assert cascade([call, call], []).generation == call
 
 
 def test_a_stage_that_fails_costs_only_itself():

@@ -37,13 +37,15 @@ _UNSPACED = r"\u0e00-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff"
 # The vowel signs of Indic scripts are part of a word, but `\w` does not match them.
 _ONE_WORD = re.compile(rf"[{_UNSPACED}]|(?:[^\W{_UNSPACED}]|[\u0900-\u0963\u0970-\u0dff])+")
 _EMPHASIS = re.compile(r"(?<![\w)])\*\*|\*\*(?![\w(])|__|`")  # `2**3` is a power
+_CALCULATOR = re.compile(r"<<[^<>=\n]{1,99}=[^<>=\n]{1,40}>>")
 # Full-width letters, digits and signs, but not the comma, which never stands inside a number.
 _NARROW = {code: code - 0xFEE0 for code in range(0xFF05, 0xFF5B) if code != 0xFF0C}
 
 
 def plain(text: str) -> str:
-    """The text without Markdown's emphasis."""
-    return _EMPHASIS.sub("", text).replace("\r", "").replace("{,}", ",")
+    """The text without Markdown's emphasis, and without GSM8K's notes for a calculator."""
+    text = _CALCULATOR.sub("", _EMPHASIS.sub("", text))
+    return text.replace("\r", "").replace("{,}", ",")
 
 
 def narrow(text: str) -> str:

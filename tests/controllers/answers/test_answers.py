@@ -36,6 +36,8 @@ EXTRACTED = {
     "The answer is 18 (9 x 2).": "18",
     "The answer is that she has 18 eggs. Step 4 shows it.": "18",
     "The answer is 5!": "5",
+    "In all she has 70+50 = <<70+50=120>>120": "120",
+    "The price is x = 19.50 / 0.75 = <<19.50/0.75=26.0>>26.": "26",
     "**Final answer:** **42**": "42",
     "### Final Answer\n\n$$\nx^2 + 1\n$$\nFor all 3 cases.": "x^2 + 1",
     r"The answer is \(2\sqrt{3}\) units, by rule 4.": r"2\sqrt{3}",

@@ -32,9 +32,7 @@ class MajorityVote(Method):
 
         def is_decided(outcomes: list[Outcome]) -> Steps[bool]:
             yield from tally.add(outcomes[-1])
-            counts = (poll.top_two() for poll in tally.deciding())
-            lead = min(leader - runner_up for leader, runner_up in counts)
-            return self.early_stop and lead > self.n - len(outcomes)
+            return self.early_stop and tally.is_settled(len(outcomes), self.n - len(outcomes))
 
         samples = [tally.read(self.inner(prompt, **kwargs)) for _ in range(self.n)]
         outcomes = yield from run_parallel(samples, until=is_decided, return_exceptions=True)

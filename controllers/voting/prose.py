@@ -21,23 +21,44 @@ _CONCLUDING = re.compile(
     r"(?:\b(?:So|Thus|Therefore|Hence|In total|Altogether|That means|This means)\b|所以|因此)"
     r"[^.\n。]{0,200}\d"
 )
+_AMOUNT = re.compile(
+    r"\d+|\b(?:two|three|four|five|six|seven|eight|nine|ten|twelve|twenty|dozen|half|twice)\b",
+    re.IGNORECASE,
+)
+_ASKING = re.compile(
+    r"\bhow (?:many|much)\b|\b(?:how (?:long|old|far|fast|tall|high|big)"
+    r"|what(?:'s| is| was| will| would| percent\w*| fraction| time))\b(?:[^.?\n]|\.\d){0,200}\?"
+    r"|(?:^|[.,:?]\s+)(?:calculate|compute|determine|evaluate|find|simplify|solve)\b|多少",
+    re.IGNORECASE | re.MULTILINE,
+)
 
 
-def is_prose(samples: Sequence[ScaffoldingOutput]) -> bool:
-    """Whether no sample states a final answer, and more of them are prose than come to one."""
+def is_prose(samples: Sequence[ScaffoldingOutput], question: str, unseen: int = 0) -> bool:
+    """Whether no sample states a final answer, and more of them are prose than come to one.
+
+    The `unseen` samples, which are still to come, count as prose.
+    """
+    is_problem = _is_problem(question)
     bases: list[Basis | None] = []
     for sample in samples:
-        bases.append(_basis(sample))
+        bases.append(_basis(sample, is_problem))
         if bases[-1] == "stated":
             return False
-    return bases.count("prose") > bases.count("result")
+    return bases.count("prose") + unseen > bases.count("result")
 
 
-def _basis(sample: ScaffoldingOutput) -> Basis | None:
+def _is_problem(question: str) -> bool:
+    """Whether the question gives numbers and asks for a result, as a word problem does."""
+    question = question[-4 * WINDOW :]
+    return len(_AMOUNT.findall(question)) > 1 and _ASKING.search(question) is not None
+
+
+def _basis(sample: ScaffoldingOutput, is_problem: bool) -> Basis | None:
     """What a sample's answer rests on. None for one that gives up, says nothing or was cut.
 
     It is "stated" if the reply sets it off, as in a box, or a controller set it. It is a "result"
     if the reply is brief or works towards it. Any other reply is "prose", with or without one.
+    In the reply to a problem, each counts one step higher, since a number is no accident there.
     """
     text, answer = sample.text, sample.answer
     if not is_whole(sample):
@@ -54,4 +75,6 @@ def _basis(sample: ScaffoldingOutput) -> Basis | None:
         return "prose"
     is_brief = length <= _MOST_WORDS and not _SENTENCE_BREAK.search(reply)
     is_worked = _CALCULATION.search(reply) or _CONCLUDING.search(reply[-WINDOW:])
-    return "result" if is_brief or is_worked else "prose"
+    if is_brief or is_worked:
+        return "stated" if is_problem else "result"
+    return "result" if is_problem else "prose"

@@ -48,9 +48,10 @@ class Tally:
         self._same = same
         self._kwargs = kwargs
         is_default = extract is extract_answer and same is same_answer
-        self._options = _options(prompt) if is_default else ()
+        self._question = _question(prompt)
+        self._options = options_in(self._question) if is_default else ()
         self._may_be_prose = is_default and not self._options
-        self._replies: list[ScaffoldingOutput] = []  # The samples that call no tool.
+        self._replies: list[ScaffoldingOutput] = []  # Those with text and no tool call.
         self._by_text: dict[str, int] = {}
         self._index = AnswerIndex()
 
@@ -72,7 +73,7 @@ class Tally:
         if (action := action_of(outcome)) is not None:
             self.actions.add(action, action, outcome, weight)
         is_reply = action in (None, NO_CALL)
-        if is_reply:
+        if is_reply and outcome.text.strip():
             self._replies.append(outcome)
         if (answer := outcome.answer) is None:
             return
@@ -100,6 +101,15 @@ class Tally:
         leader = self.actions.leader()
         return [self.actions, self.answers] if leader and leader.name == NO_CALL else [self.actions]
 
+    def is_settled(self, counted: int, unseen: int) -> bool:
+        """Whether the leader wins, whatever the samples that are still to come say."""
+        polls = self.deciding()
+        if any(a - b <= unseen for a, b in (poll.top_two() for poll in polls)):
+            return False
+        if polls[-1] is self.actions or 2 * self.answers.top_two()[0] > counted + unseen:
+            return True
+        return not self._is_prose(unseen)  # Among prose, only a majority is sure to win.
+
     @property
     def voters(self) -> list[ScaffoldingOutput]:
         return self.deciding()[0].voters
@@ -113,14 +123,15 @@ class Tally:
         leader = polls[-1].leader()
         if polls[-1] is self.actions and leader:
             return Result(leader.members, _share(polls))
-        replies = [sample for sample in self._replies if sample.text.strip()]
-        if leader and not (self._may_be_prose and is_prose(replies)):
+        if leader and not self._is_prose():
             # The letter first, where some samples gave it and some the option's text.
             ordered = sorted(leader.members, key=lambda sample: not _is_letter(sample.answer))
             return Result(ordered if self._options else leader.members, _share(polls))
-        replies = [sample for sample in replies if is_whole(sample)] or replies
-        # A number or a name that most replies arrive at is no accident.
-        if leader and 2 * len(leader.members) > len(replies):
+        replies = [sample for sample in self._replies if is_whole(sample)] or self._replies
+        # A number or a name is no accident if most replies arrive at it, or all arrive at one.
+        votes = len(leader.members) if leader else 0
+        all_answer = all(sample.answer is not None for sample in replies)
+        if leader and (2 * votes > len(replies) or (votes > 1 and all_answer)):
             return Result(leader.members, _share(polls), is_prose=True)
         return Result(replies, _share(polls[:-1]), is_prose=True)
 
@@ -166,6 +177,9 @@ class Tally:
             for poll in self.deciding()
             for group in poll.groups
         ]
+
+    def _is_prose(self, unseen: int = 0) -> bool:
+        return self._may_be_prose and is_prose(self._replies, self._question, unseen)
 
     def _hinted_answer(self, output: ScaffoldingOutput) -> Any:
         """Our reader with a `kind` or `choices`, which knows what to make of a cut."""
@@ -217,12 +231,15 @@ def _share(polls: Sequence[Poll]) -> float | None:
     return math.prod(shares) if shares else None
 
 
-def _options(prompt: Any) -> tuple[str, ...]:
-    """The options of a text, or of a chat's last message. A prompt may be any object."""
+def _question(prompt: Any) -> str:
+    """A text, or that of a chat's last message. A prompt may be any object."""
     match prompt:
         case str(question) | [*_, {"content": str(question)}]:
-            return options_in(question)
-    return ()
+            return question
+        case [*_, {"content": [*parts]}]:
+            texts = (part.get("text") for part in parts if isinstance(part, Mapping))
+            return "\n".join(text for text in texts if isinstance(text, str))
+    return ""
 
 
 def _is_letter(answer: Any) -> bool:

@@ -198,3 +198,49 @@ def test_cut_prose_competes_only_if_none_is_whole():
     cut = [Generation(text=text, finish_reason="length") for text in ESSAYS["English"]]
     assert vote(cut).text == ESSAYS["English"][2]
     assert vote([*cut, "Nobody knows why we do it."]).text == "Nobody knows why we do it."
+
+
+@pytest.mark.parametrize(
+    "question",
+    [
+        "Ann had 9 apples and ate two. How many are left?\nThink step by step.",
+        "Ann had nine apples and ate two. What is the number of apples that she has now?",
+        [{"role": "user", "content": [{"type": "text", "text": "Take 2 from 9. Find the rest."}]}],
+    ],
+)
+def test_the_replies_to_a_problem_are_counted_however_wordy(question):
+    wordy = [f"Ann had some apples and ate a few. She has {k} apples left." for k in (4, 5, 6)]
+    right = ["Two are gone. There remain 7.", "Count what is in her basket. It holds 7."]
+    output = run_scripted(VOTES["vote"](5), question, [*wordy, *right]).output
+    assert (output.answer, output.confidence) == ("7", 2 / 5)
+    rambling = ["Ann had some apples and ate a few of them."] * 3
+    assert run_scripted(VOTES["vote"](4), question, [*rambling, "9 - 2 = 7"]).output.answer == "7"
+
+
+@pytest.mark.parametrize(
+    ("question", "kind"),
+    [
+        ("How much does sleep matter?", "English"),
+        ("What is the good of sleeping 7 or 8 hours?", "English"),
+        ("In Python, compute 2 times x, to 3 places.", "code"),
+    ],
+)
+def test_other_questions_leave_prose_to_agreement(question, kind):
+    assert run_scripted(VOTES["vote"](4), question, ESSAYS[kind]).output.text == ESSAYS[kind][2]
+
+
+def test_a_plurality_wins_if_every_reply_ends_on_an_answer():
+    wrong = [
+        f"It is a large country. Its capital is {city}." for city in ("Perth", "Cairns", "Ayr")
+    ]
+    right = ["Many guess wrongly. It is Canberra.", "They built one anew. That city is Canberra."]
+    assert vote([*wrong, *right]).answer == "Canberra"
+
+
+def test_an_early_stop_never_changes_the_answer_among_prose():
+    def answer(samples, early_stop):
+        return run_scripted(MajorityVote(n=4, early_stop=early_stop), "q", samples).output.answer
+
+    kinds = ["It is 3.", "Mars is red. It has 3 moons.", "Mars is red. It has 4 moons."]
+    for samples in itertools.product([*kinds, "Mars is red and far from here."], repeat=4):
+        assert answer(samples, True) == answer(samples, False)

@@ -12,7 +12,7 @@ import os
 import re
 import threading
 import weakref
-from collections.abc import AsyncGenerator, Mapping
+from collections.abc import AsyncGenerator, AsyncIterator, Mapping
 from functools import partial
 from typing import Any
 from urllib.parse import quote, quote_plus
@@ -21,7 +21,6 @@ import aiohttp
 import anyio
 import httpx2
 import openai
-from openai._streaming import SSEDecoder
 
 from scaffold.core.base.errors import ConfigError, WorkerError, describe
 from scaffold.core.base.surrogates import mend
@@ -46,6 +45,8 @@ _STATUS_OF = {
     "invalid_request_error": 400, "invalid_prompt": 400, "context_length_exceeded": 400,
     "rate_limit_exceeded": 429, "rate_limit_error": 429,
 }  # fmt: skip
+_EVENTS = {"content-type": "text/event-stream"}  # Whatever the server calls its stream.
+_ERROR_FIELD = re.compile(rb"^error:(.*)", re.MULTILINE)  # Older llama-servers send this field.
 _SECRET_NAME = re.compile("key|token|secret|sig|auth|pass|code", re.IGNORECASE)
 
 
@@ -144,41 +145,36 @@ class Connection:
     async def stream(
         self, route: str, body: Json, *, bare_lines: bool = False
     ) -> AsyncGenerator[list[Json], None]:
-        """The reply's chunks, as many at a time as have arrived. A whole reply is one chunk.
+        """The reply's chunks, in batches. A whole reply is one chunk.
 
         With `bare_lines` each line is a chunk, as Ollama sends them, and not a server-sent event.
         """
-        read = self._objects if bare_lines else partial(self._events, SSEDecoder())
         response = await self._send(route, body, stream=True)
         try:
-            if not bare_lines and "json" in response.headers.get("content-type", ""):
+            if bare_lines:
+                async for text in _whole_lines(response):
+                    if chunks := [self._parse(line) for line in text.split(b"\n") if line.strip()]:
+                        yield chunks
+            elif "json" in response.headers.get("content-type", ""):
                 yield [self._parse(await response.aread())]
-                return
-            rest = b""
-            async for data in response.aiter_bytes():
-                *lines, rest = (rest + data).split(b"\n")
-                if chunks := read(lines):
-                    yield chunks
-            # A server may leave its last line or event unended. A line that was cut is no chunk.
-            if (not rest or rest.endswith(b"}")) and (chunks := read([rest, b""])):
-                yield chunks
+            else:
+                events = httpx2.Response(
+                    200, headers=_EVENTS, content=self._in_form(response), request=response.request
+                )
+                async for event in httpx2.EventSource(events, max_event_size=None):
+                    if event.data.strip() not in ("[DONE]", ""):
+                        yield [self._parse(event.data)]
         except _NETWORK_FAULTS as error:
             raise Transient(self.tell(f"broke off its reply: {_cause(error)}")) from None
         finally:
             await response.aclose()
 
-    def _objects(self, lines: list[bytes]) -> list[Json]:
-        return [self._parse(line) for line in lines if line.strip()]
-
-    def _events(self, decoder: SSEDecoder, lines: list[bytes]) -> list[Json]:
-        chunks = []
-        for line in lines:
-            text = line.decode(errors="replace").removesuffix("\r")
-            if text.startswith("error:"):  # Older llama-servers have this field of their own.
-                raise Transient(self.tell(f"failed: {text[6:]}"))
-            if (event := decoder.decode(text)) and event.data.strip() not in ("[DONE]", ""):
-                chunks.append(self._parse(event.data))
-        return chunks
+    async def _in_form(self, response: httpx2.Response) -> AsyncIterator[bytes]:
+        """The stream without the servers' departures from the standard, which a parser drops."""
+        async for text in _whole_lines(response):
+            if b"error:" in text and (failure := _ERROR_FIELD.search(text)):
+                raise Transient(self.tell(f"failed: {failure[1].decode(errors='replace')}"))
+            yield text
 
     def _parse(self, data: bytes | str) -> Any:
         text = data if isinstance(data, str) else data.decode(errors="replace")
@@ -234,6 +230,17 @@ class Connection:
         if status == 404:
             return NotFound(f"{message.rstrip('.')}. {NOT_FOUND_HINT}")
         return WorkerError(message)
+
+
+async def _whole_lines(response: httpx2.Response) -> AsyncIterator[bytes]:
+    rest = b""
+    async for data in response.aiter_bytes():
+        lines, end, rest = (rest + data).rpartition(b"\n")
+        if end:
+            yield lines + end
+    # A server may leave its last line or event unended. A line that was cut is no chunk.
+    if not rest or rest.endswith(b"}"):
+        yield rest + b"\n\n"
 
 
 async def _drop_after_redirect(names: list[str], request: httpx2.Request) -> None:

@@ -1,19 +1,21 @@
 """One try at a generation: its request, the changes that the server forces, and its reply."""
 
-from collections.abc import AsyncGenerator
-from contextlib import aclosing
+from collections.abc import AsyncGenerator, Iterator
+from contextlib import aclosing, contextmanager
 from dataclasses import replace
 from typing import NamedTuple
 
+from scaffold.core.base.errors import WorkerError
 from scaffold.core.contracts.progress import Progress, current_progress
 from scaffold.core.contracts.tasks import GenerationTask
 from scaffold.core.contracts.thoughts import THINK, ThoughtMarks
 from scaffold.workers.remote.connection import Connection, Json
 from scaffold.workers.remote.errors import NotFound, Refused
 from scaffold.workers.remote.ollama import Ollama
-from scaffold.workers.remote.pacing.pacer import Pacer
+from scaffold.workers.remote.pacing.pacer import Pacer, Ticket
 from scaffold.workers.remote.pacing.retries import Deadline
 from scaffold.workers.remote.profile import Profile
+from scaffold.workers.remote.reply.bill import Bill
 from scaffold.workers.remote.reply.reply import Reply
 from scaffold.workers.remote.request.adaptation import Adaptation
 from scaffold.workers.remote.request.body import CHAT, COMPLETIONS, build
@@ -41,6 +43,7 @@ class Generator:
         self._model = model
         self._connection = connection
         self._pacer = pacer
+        self._bill = Bill()
         self._adaptation = Adaptation(model, profile, api)
         self._ollama = Ollama(model, connection)
         self._llama = LlamaSampling(model, connection) if profile.name == "llama.cpp" else None
@@ -60,18 +63,19 @@ class Generator:
             try:
                 async with self._pacer.request(task, deadline) as ticket:
                     reply = Reply(trial.task, trial.profile, progress, request.prompt_end)
-                    async with aclosing(await self._send(trial.profile, request)) as batches:
-                        async for chunks in batches:
-                            if not ticket.is_taken:
-                                self._pacer.taken(ticket)
-                                self._adaptation.keep(task, trial)
-                            if reply.begins_thought(chunks):
-                                reply.use_marks(await self.template.marks(task))
-                            for chunk in chunks:
-                                for token in reply.feed(chunk):
-                                    yield token
-                            if reply.overrun:
-                                break
+                    with self._billing(task, reply, progress, ticket):
+                        async with aclosing(await self._send(trial.profile, request)) as batches:
+                            async for chunks in batches:
+                                if not ticket.is_taken:
+                                    self._pacer.taken(ticket)
+                                    self._adaptation.keep(task, trial)
+                                if reply.begins_thought(chunks):
+                                    reply.use_marks(await self.template.marks(task))
+                                for chunk in chunks:
+                                    for token in reply.feed(chunk):
+                                        yield token
+                                if reply.overrun and not self._bill.reads_on(reply):
+                                    break
                     ticket.used = progress.usage if progress.prompt_tokens else None
                 break
             except (Refused, NotFound) as refusal:
@@ -90,6 +94,21 @@ class Generator:
         for token in tokens:
             yield token
         yield result
+
+    @contextmanager
+    def _billing(
+        self, task: GenerationTask, reply: Reply, progress: Progress, ticket: Ticket
+    ) -> Iterator[None]:
+        """Only a request that fails before any reply is free. One that we leave may be running."""
+        is_free = False
+        try:
+            yield
+        except WorkerError:
+            is_free = not ticket.is_taken
+            raise
+        finally:
+            if not is_free:
+                self._bill.add(task, reply, progress)
 
     async def _send(self, profile: Profile, request: Request) -> AsyncGenerator[list[Json], None]:
         if profile.name == "ollama":

@@ -7,14 +7,20 @@ the scheduler gives each task a `Progress`, which a worker fills in before it le
 from collections.abc import Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
+from typing import Any
 
-from scaffold.core.contracts.results import FinishReason, Generation, Usage
+from scaffold.core.contracts.results import NO_USAGE, FinishReason, Generation, Usage
+from scaffold.core.contracts.tasks import Task
 from scaffold.core.contracts.thoughts import split_thoughts
 from scaffold.core.contracts.tokens import NO_ID, Token, TokenArray
+
+_BYTES_A_TOKEN = 4
 
 
 @dataclass(slots=True)
 class Progress:
+    """`billed` is what a host charges for all of the task's tries, with estimates for its gaps."""
+
     prompt_token_ids: list[int] | None = None
     prompt_tokens: int = 0
     cached_tokens: int = 0
@@ -22,6 +28,7 @@ class Progress:
     reasoning_tokens: int = 0
     time_to_first_token: float | None = None
     open_thought: str = ""
+    billed: Usage = NO_USAGE
 
     @property
     def usage(self) -> Usage:
@@ -56,3 +63,20 @@ class Progress:
 
 
 current_progress: ContextVar[Progress | None] = ContextVar("scaffold_progress", default=None)
+
+
+def estimated_prompt(task: Task[Any]) -> int:
+    """About how many tokens a model reads for the task."""
+    names = ("system", "prompt", "prefix", "continuation", "response")
+    return sum(estimated_tokens(getattr(task, name, None)) for name in names)
+
+
+def estimated_tokens(value: Any) -> int:
+    """For text, token ids or a chat. It leaves out images, whose size says nothing."""
+    if isinstance(value, str):
+        return -(-len(value.encode(errors="replace")) // _BYTES_A_TOKEN)
+    if isinstance(value, list):
+        return sum(map(estimated_tokens, value))
+    if isinstance(value, dict):
+        return estimated_tokens(value.get("content") or value.get("text"))
+    return int(isinstance(value, int))

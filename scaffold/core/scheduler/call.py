@@ -168,7 +168,10 @@ class Call(Frame):
 
     def _charge(self, usage: Usage, result: Any) -> None:
         meter = self.state.setup.meter
-        self.trace.usage = usage if meter is None else meter.priced(self.task, usage, result)
+        if meter is not None:
+            billed = self.progress.billed if self.progress else NO_USAGE
+            usage = meter.priced(self.task, usage, result, billed)
+        self.trace.usage = usage
 
     def _with_cost(self, result: Any) -> Any:
         """A replayed result gets today's cost too, in place of the one that was recorded."""

@@ -19,11 +19,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from scaffold.core.base.errors import ConfigError, CostLimitReached
-from scaffold.core.contracts.progress import Progress
+from scaffold.core.contracts.progress import Progress, estimated_prompt, estimated_tokens
 from scaffold.core.contracts.results import NO_USAGE, Generation, Usage
 from scaffold.core.contracts.tasks import GenerationTask, ScoreTask, Task, tag_name
 
-_BYTES_A_TOKEN = 4
 _LONG_REPLY = 32_768  # The tokens reserved for a worker's first replies, if nothing limits them.
 
 
@@ -67,14 +66,22 @@ class Meter:
         self._arrivals = itertools.count()
         self._longest: dict[str, int] = {}  # Of each worker's finished replies.
 
-    def priced(self, task: Task[Any], usage: Usage, result: Any = None) -> Usage:
-        """The usage with its cost. Text that the worker did not count is charged by its size."""
+    def priced(
+        self, task: Task[Any], usage: Usage, result: Any = None, billed: Usage = NO_USAGE
+    ) -> Usage:
+        """The usage with its cost, which is at least that of `billed`, as `Progress` has it.
+
+        Text that the worker did not count is charged by its size.
+        """
         prices = self._prices_for(task)
         if prices is None:
             return usage
         completion = never_free(usage, result).completion_tokens
-        prompt = usage.prompt_tokens or (_prompt_tokens(task) if completion else 0)
-        cost = prices._of(prompt, usage.cached_tokens, completion)
+        prompt = usage.prompt_tokens or (estimated_prompt(task) if completion else 0)
+        cost = max(
+            prices._of(prompt, usage.cached_tokens, completion),
+            prices._of(billed.prompt_tokens, billed.cached_tokens, billed.completion_tokens),
+        )
         return usage.model_copy(update={"cost": cost})
 
     @asynccontextmanager
@@ -106,9 +113,10 @@ class Meter:
                 await turn
             yield
             tag = tag_name(task.worker_tag)
-            self._longest[tag] = max(self._longest.get(tag, 0), used().completion_tokens)
+            written = max(used().completion_tokens, progress.billed.completion_tokens)
+            self._longest[tag] = max(self._longest.get(tag, 0), written)
         finally:
-            self.spent += self.priced(task, used()).cost or 0
+            self.spent += self.priced(task, used(), billed=progress.billed).cost or 0
             if self.limit is not None:
                 self._reserved.pop(turn, None)
                 # Later, so that this request's next step is in the queue ahead of later requests.
@@ -133,7 +141,7 @@ class Meter:
         if isinstance(task, GenerationTask):
             reply = 2 * self._longest.get(tag, 0) or task.max_tokens or _LONG_REPLY
             reply = min(reply, task.max_tokens or reply)
-        return self.prices[tag]._of(_prompt_tokens(task), 0, reply)
+        return self.prices[tag]._of(estimated_prompt(task), 0, reply)
 
     def _prices_for(self, task: Task[Any]) -> Prices | None:
         tag = tag_name(task.worker_tag)
@@ -149,29 +157,13 @@ def never_free(usage: Usage, result: Any) -> Usage:
     """Text whose tokens nobody counted is charged by its length, or no limit would ever end."""
     if usage.completion_tokens or not isinstance(result, Generation) or not result.raw_text:
         return usage
-    tokens = len(result.token_ids or result.logprobs or ()) or _tokens_in(result.raw_text)
+    tokens = len(result.token_ids or result.logprobs or ()) or estimated_tokens(result.raw_text)
     return usage.model_copy(update={"completion_tokens": tokens})
 
 
 def format_cost(cost: float) -> str:
     """Two decimals, or as many as a small amount needs to show three digits."""
     return f"{cost:,.{max(2, 2 - math.floor(math.log10(cost or 1)))}f}"
-
-
-def _prompt_tokens(task: Task[Any]) -> int:
-    names = ("system", "prompt", "prefix", "continuation", "response")
-    return sum(_tokens_in(getattr(task, name, None)) for name in names)
-
-
-def _tokens_in(value: Any) -> int:
-    """An estimate for text, token ids or a chat. It leaves out images, whose size says nothing."""
-    if isinstance(value, str):
-        return -(-len(value.encode(errors="replace")) // _BYTES_A_TOKEN)
-    if isinstance(value, list):
-        return sum(map(_tokens_in, value))
-    if isinstance(value, dict):
-        return _tokens_in(value.get("content") or value.get("text"))
-    return int(isinstance(value, int))
 
 
 def _check_amount(name: str, value: object) -> None:

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from scaffold.core.base.errors import WorkerError
+from scaffold.core.contracts.progress import estimated_prompt
 from scaffold.core.contracts.results import Usage
 from scaffold.core.contracts.tasks import GenerationTask, Task
 from scaffold.workers.remote.errors import Transient
@@ -21,7 +22,6 @@ logger = logging.getLogger("scaffold")
 # The first outlasts a limit by the minute. The second is for a server that has taken nothing yet.
 _PATIENCE, _FIRST_PATIENCE = 70.0, 5.0
 _REFUSAL_SECONDS = 0.4  # A request that has been out for longer was probably taken.
-_BYTES_A_TOKEN = 4
 
 
 @dataclass(eq=False)
@@ -111,22 +111,7 @@ class Pacer:
         return True
 
     def _guess(self, task: Task[Any]) -> int:
-        texts = [getattr(task, name, None) for name in ("prompt", "system", "prefix", "response")]
-        prompt = sum(map(_size, texts)) // _BYTES_A_TOKEN
+        prompt = estimated_prompt(task)
         if not isinstance(task, GenerationTask):
             return prompt
         return prompt + (task.max_tokens or round(self._usual_answer))
-
-
-def _size(value: Any) -> int:
-    """The bytes of text in a prompt. An image's bytes say nothing about its tokens."""
-    match value:
-        case str():
-            return len(value.encode(errors="replace"))
-        case int():
-            return _BYTES_A_TOKEN
-        case list():
-            return sum(map(_size, value))
-        case dict():
-            return _size(value.get("content") or value.get("text"))
-    return 0

@@ -80,6 +80,20 @@ class Reply:
         progress.time_to_first_token = None
         self._marks = THINK
 
+    @property
+    def is_counted(self) -> bool:
+        """Whether the server has said how many tokens it wrote."""
+        return self._reported is not None
+
+    @property
+    def seconds(self) -> float:
+        return monotonic() - self._started
+
+    @property
+    def is_past_stop(self) -> bool:
+        """Whether the server went on past a stop string, which it was never given."""
+        return self.overrun and self._scanner.stopped and not self._profile.max_stops
+
     def begins_thought(self, chunks: list[Json]) -> bool:
         """Whether the chunks bring the first thought without marks, so that `use_marks` is due."""
         return not self._had_thoughts and any(

@@ -76,8 +76,9 @@ class Resumable:
                         result = whole.generation(
                             self._shown.array(), item.finish_reason, logprobs=wanted
                         )
-                        whole.completion_tokens = before + item.usage.completion_tokens
-                        yield result.model_copy(update={"usage": whole.usage})
+                        written = {"completion_tokens": before + item.usage.completion_tokens}
+                        usage = result.usage.model_copy(update=written)
+                        yield result.model_copy(update={"usage": usage})
                         return
                     self._shown.append(item)
                     yield item

@@ -4,9 +4,11 @@ A task that is cancelled or cut by `stop_when` never returns its result, yet its
 the scheduler gives each task a `Progress`, which a worker fills in before it lets go.
 """
 
+from bisect import bisect_left
 from collections.abc import Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
+from itertools import accumulate
 from typing import Any
 
 from scaffold.core.contracts.results import NO_USAGE, FinishReason, Generation, Usage
@@ -48,6 +50,12 @@ class Progress:
         tokens = TokenArray.of(tokens)
         raw_text = "".join(tokens.texts)
         reasoning, text = split_thoughts(raw_text, self.open_thought)
+        usage = self.usage
+        if reasoning is not None:
+            # All the tokens before the one in which the answer begins, the marks included.
+            start = raw_text.rfind(text)
+            thought = bisect_left(list(accumulate(map(len, tokens.texts))), start + 1)
+            usage = usage.model_copy(update={"reasoning_tokens": thought})
         ids = tokens.ids.tolist()
         return Generation(
             text=text,
@@ -57,7 +65,7 @@ class Progress:
             prompt_token_ids=self.prompt_token_ids,
             logprobs=tokens if logprobs else None,
             finish_reason=finish_reason,
-            usage=self.usage,
+            usage=usage,
             time_to_first_token=self.time_to_first_token,
         )
 

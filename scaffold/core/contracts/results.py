@@ -40,7 +40,7 @@ class Usage(Frozen):
     """Token and call counts, and what they cost.
 
     `cached_tokens` is the part of `prompt_tokens` not computed again, and `reasoning_tokens` the
-    part of `completion_tokens` that a server reports as thought. Without prices, `cost` is None.
+    part of `completion_tokens` that was thought. Without prices, `cost` is None.
     """
 
     prompt_tokens: int = 0

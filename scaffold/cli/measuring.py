@@ -10,7 +10,7 @@ from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 from typing import Any
 
-from scaffold import ScaffoldingResult, Usage, Worker
+from scaffold import Generation, ScaffoldingResult, Usage, Worker
 from scaffold.cli.files import process, run_settings
 from scaffold.cli.methods import Method
 from scaffold.cli.models import open_llm
@@ -104,6 +104,8 @@ class Contest:
         finishing = is_plain and is_numbered and not options.given("timeout", "token_budget")
         workers = self._workers if pool is None else pool.workers(finishing=finishing)
 
+        left_out: set[str] = set()
+
         def columns_of(
             row: Row, result: ScaffoldingResult, kept: dict[str, Any] | None
         ) -> dict[str, Any]:
@@ -113,6 +115,9 @@ class Contest:
                 if pool is not None and result.trace is not None:
                     pool.settle(result.trace, finishing=finishing, paid_alone=not is_numbered)
                 values, samples = self._grader.grade(row, result, only_samples=is_plain)
+            for node in result.trace.walk() if result.trace else ():
+                if isinstance(node.result, Generation):
+                    left_out.update(node.result.left_out)
             keep(samples)
             self._board.add(row, values)
             return values
@@ -137,6 +142,7 @@ class Contest:
             )
         seconds = out.manifest.seconds if out else time.monotonic() - started
         line = self._board.finish(method.name, method.width, seconds)
+        line.left_out = sorted(left_out)
         note(f"{label}: {line.correct:,} of {line.questions:,} right in {seconds:,.1f} s.")
         return line
 

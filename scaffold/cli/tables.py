@@ -11,11 +11,14 @@ from scaffold.runs.evaluation.report import Figures, Line, Report
 
 _GRADES = ("n", "accuracy", "95% interval", "vs greedy", "95% interval", "pass@n")
 _COSTS = ("n", "tokens/question", "seconds", "failed samples", "cut samples")
+_NOT_GREEDY = "The model does not take temperature 0, so the baseline is one ordinary sample."
 
 
 def print_report(report: Report) -> None:
     show, lines = console(stderr=False).print, report.results
     show(_grades([(line, line) for line in lines]))
+    if lines[0].is_sampled_baseline:
+        show(_NOT_GREEDY, soft_wrap=True)
     for name, group in lines[0].groups.items():
         heading = f"{report.settings['group_by']}: {name} ({group.questions:,} questions)"
         show(f"\n{one_line(heading)}")
@@ -39,7 +42,7 @@ def _grades(rows: list[tuple[Line, Figures]]) -> Table:
     for line, figures in rows:
         gain = figures.vs_greedy
         table.add_row(
-            one_line(line.method) + (f" ({figures.failed} failed)" if figures.failed else ""),
+            one_line(line.label) + (f" ({figures.failed} failed)" if figures.failed else ""),
             str(line.n or ""),
             f"{figures.accuracy:.1%}",
             "{:.1%} to {:.1%}".format(*figures.interval),
@@ -55,7 +58,7 @@ def _costs(lines: list[Line]) -> Table:
     table = _table(*_COSTS, *["cost"] * is_priced)
     for line in lines:
         table.add_row(
-            one_line(line.method),
+            one_line(line.label),
             str(line.n or ""),
             f"{line.tokens_per_question:,.0f}",
             f"{line.seconds:,.1f}",
@@ -72,7 +75,7 @@ def _pass_at_k(lines: list[Line]) -> Table:
     for line in lines:
         if len(line.pass_at_k) > 1:
             shares = [f"{line.pass_at_k[k]:.1%}" if k in line.pass_at_k else "" for k in ks]
-            table.add_row(one_line(line.method), str(line.n or ""), *shares)
+            table.add_row(one_line(line.label), str(line.n or ""), *shares)
     return table
 
 

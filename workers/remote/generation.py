@@ -62,6 +62,7 @@ class Generator:
         while True:
             try:
                 async with self._pacer.request(task, deadline) as ticket:
+                    progress.left_out = trial.left_out
                     reply = Reply(trial.task, trial.profile, progress, request.prompt_end)
                     with self._billing(task, reply, progress, ticket):
                         async with aclosing(await self._send(trial.profile, request)) as batches:

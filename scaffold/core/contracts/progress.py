@@ -30,6 +30,7 @@ class Progress:
     reasoning_tokens: int = 0
     time_to_first_token: float | None = None
     open_thought: str = ""
+    left_out: tuple[str, ...] = ()
     billed: Usage = NO_USAGE
 
     @property
@@ -67,6 +68,7 @@ class Progress:
             finish_reason=finish_reason,
             usage=usage,
             time_to_first_token=self.time_to_first_token,
+            left_out=self.left_out,
         )
 
 

@@ -98,6 +98,7 @@ class Generation(Frozen):
     `text` is the new answer without thoughts; `prefix + raw_text` continues it exactly.
     `budget_exceeded` says that the request's token budget, not `max_tokens`, cut it short.
     `provider_fields` is what the model's host wants back with this turn, such as a signature.
+    `left_out` names the task's `optional` fields that the model did not take.
     """
 
     text: str
@@ -112,6 +113,7 @@ class Generation(Frozen):
     usage: Usage = NO_USAGE
     time_to_first_token: float | None = None
     provider_fields: dict[str, Any] | None = Field(default=None, repr=False)
+    left_out: tuple[str, ...] = Field(default=(), exclude_if=lambda names: not names)
 
     @property
     def message(self) -> dict[str, Any]:

@@ -24,7 +24,7 @@ def draw(report: Report, path: Path) -> None:
         tokens = [line.tokens_per_question for line in lines]
         marker = _MARKERS[index % len(_MARKERS)]
         accuracies = [line.accuracy for line in lines]
-        axes.plot(tokens, accuracies, marker=marker, color=colour, label=_literal(method))
+        axes.plot(tokens, accuracies, marker=marker, color=colour, label=_literal(lines[0].label))
         lows, highs = zip(*(line.interval for line in lines), strict=True)
         axes.vlines(tokens, lows, highs, color=colour, alpha=0.3)
         for point, line in zip(zip(tokens, accuracies, strict=True), lines, strict=True):

@@ -2,7 +2,7 @@
 
 from typing import Any, Literal
 
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
 from scaffold.core.contracts.results import Usage
 
@@ -44,10 +44,22 @@ class _Name(BaseModel):
 
 
 class Line(Figures, _Name):
-    """One method at one n, on all the questions and on each group of them."""
+    """One method at one n, on all the questions and on each group of them.
+
+    `left_out` has the fields that we chose for its tasks, and that a model did not take.
+    """
 
     seconds: float
     groups: dict[str, Figures] = {}
+    left_out: list[str] = Field(default=[], exclude_if=lambda names: not names)
+
+    @property
+    def is_sampled_baseline(self) -> bool:
+        return self.method == "greedy" and "temperature" in self.left_out
+
+    @property
+    def label(self) -> str:
+        return "greedy (sampled)" if self.is_sampled_baseline else self.method
 
 
 class Report(BaseModel):

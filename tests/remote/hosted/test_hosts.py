@@ -10,7 +10,7 @@ from scaffold.cli.main import main
 from scaffold.controllers import ToolUse
 from scaffold.workers.remote.access.vendors import VENDORS, vendor_at
 from scaffold.workers.remote.profiles import PROFILES
-from tests.remote.fake_server import answer
+from tests.remote.fake_server import answer, delta
 from tests.remote.hosted.hosts import HOSTS, SIGNED, THOUGHT, add, own_turn
 from tests.remote.toy import generate
 
@@ -70,6 +70,32 @@ def test_an_evaluation_runs_with_a_seed_and_a_limit(serve, kind, is_named, tmp_p
     assert [(row["accuracy"], row["failed"]) for row in report["results"]] == [(1, 0)] * 3
     limits = {body.get("max_tokens") or body["max_completion_tokens"] for body in server.bodies}
     assert limits == {50, 512}
+
+
+@pytest.mark.parametrize(
+    ("kind", "reply", "is_sampled"),
+    [
+        ("openai", HOSTS["openai"], True),
+        ("openai", answer("4"), False),
+        ("deepseek", [delta(reasoning_content="Two and two."), *answer("4")], True),
+        ("deepseek", answer("4"), False),
+    ],
+)
+def test_a_report_says_when_its_baseline_is_not_greedy_even_on_a_replay(
+    serve, kind, reply, is_sampled, tmp_path, capsys
+):
+    server, _ = serve(reply)
+    questions, folder = tmp_path / "questions.jsonl", tmp_path / "out"
+    questions.write_text(json.dumps({"question": "What is 2 + 2?", "answer": "4"}))
+    line = f"eval {questions} -m m --base-url {server.url} --method sample -o {folder}"
+    for _ in range(2):
+        server.bodies.clear()
+        assert main([*line.split(), "--model-option", f"server={kind}"]) == 0
+        shown = capsys.readouterr().out
+        assert ("greedy (sampled)" in shown) == ("one ordinary sample" in shown) == is_sampled
+        greedy = json.loads((folder / "eval.json").read_text())["results"][0]
+        assert greedy.get("left_out") == (["temperature"] if is_sampled else None)
+    assert not server.bodies
 
 
 @pytest.mark.parametrize(

@@ -186,6 +186,7 @@ class Reply:
         if "logprobs" not in (self._task.optional or ()):
             raise Refused("The server ignored logprobs. Use another, or drop it.")
         self.lacks_logprobs = True
+        self._progress.left_out += ("logprobs",)
 
     def _result(self) -> Generation:
         progress, task = self._progress, self._task
@@ -210,6 +211,12 @@ class Reply:
             reason = "tool_calls"
         if task.json_schema is not None and reason == "stop" and not task.stop and not task.prefix:
             _check_fit(text, json_schema_of(task.json_schema))
+        # A host that may ignore a temperature does so while its model thinks.
+        ignores = (
+            reasoning and task.temperature is not None and "temperature" in self._profile.doubtful
+        )
+        if ignores and "temperature" in (task.optional or ()):
+            progress.left_out += ("temperature",)
         ids = result.token_ids
         return result.model_copy(
             update={
@@ -219,6 +226,7 @@ class Reply:
                 "finish_reason": reason,
                 "token_ids": ids if ids and len(ids) == count else None,
                 "usage": progress.usage,
+                "left_out": progress.left_out,
                 "provider_fields": self._turn.provider_fields(reasoning),
             }
         )

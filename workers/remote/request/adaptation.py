@@ -71,6 +71,7 @@ class Trial:
     task: GenerationTask
     profile: Profile
     changes: Changes
+    left_out: tuple[str, ...]
 
 
 class Adaptation:
@@ -118,9 +119,8 @@ class Adaptation:
                 self._say(name, f"{_TRANSLATIONS[name].format(number)}.")
             else:
                 self.note_loss(name)
-        for name in task.optional or ():
-            if getattr(trial.task, name) is None and getattr(task, name) is not None:
-                self.note_loss(name)
+        for name in trial.left_out:
+            self.note_loss(name)
         for name, when in trial.profile.doubtful.items():
             if getattr(trial.task, name) is not None:
                 self._say(f"doubt {name}", f"may ignore {name}, {when}.")
@@ -147,7 +147,8 @@ class Adaptation:
             for name in task.optional or ()
             if name in given and (name in changes or not takes(profile, name, given[name]))
         }
-        return Trial(task.model_copy(update=left_out) if left_out else task, profile, changes)
+        task = task.model_copy(update=left_out) if left_out else task
+        return Trial(task, profile, changes, tuple(left_out))
 
     def _remedies(
         self, task: GenerationTask, trial: Trial, body: Json, reason: str

@@ -27,7 +27,7 @@ def test_a_try_that_broke_is_paid_for_and_a_refused_one_is_not(serve):
     assert [each.completion_tokens for each in usages] == [500, 500]
 
 
-@pytest.mark.parametrize(("seconds", "written"), [(0.5, 250), (600, 500)])
+@pytest.mark.parametrize(("seconds", "written"), [(0.5, 250), (600, 1000)])
 def test_a_call_that_is_cancelled_in_a_hidden_thought_is_paid_for(
     serve, monkeypatch, seconds, written
 ):

@@ -33,7 +33,7 @@ class Bill:
         else:
             at_speed = round(seconds * self._tokens / self._seconds) if self._seconds else 0
             # A server that has stalled writes nothing, however long we wait.
-            written = min(at_speed, self._longest, task.max_tokens or at_speed)
+            written = min(at_speed, 2 * self._longest, task.max_tokens or at_speed)
             estimates = {
                 "prompt_tokens": used.prompt_tokens or estimated_prompt(task),
                 "completion_tokens": max(used.completion_tokens, written),

@@ -19,7 +19,7 @@ def draw(report: Report, path: Path) -> None:
     greedy = curves.pop("greedy")
     axes.axhline(greedy[0].accuracy, color="0.3", linestyle="--", linewidth=1)
 
-    for index, (method, lines) in enumerate({"greedy": greedy, **curves}.items()):
+    for index, lines in enumerate((greedy, *curves.values())):
         colour = f"C{index - 1}" if index else "0.3"
         tokens = [line.tokens_per_question for line in lines]
         marker = _MARKERS[index % len(_MARKERS)]

@@ -8,8 +8,10 @@ from typing import Any
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
+from scaffold.controllers.base.relay import relay, wrap_branch
 from scaffold.core.contracts.controller import AnyController, Steps, run_parallel
 from scaffold.core.contracts.progress import Progress, current_progress
+from scaffold.core.contracts.tasks import GenerationTask
 from scaffold.core.contracts.tokens import Token
 from scaffold.core.scheduler.handle import ScaffoldingResult
 from scaffold.server.errors import as_api_error
@@ -34,10 +36,24 @@ def answer(prompt: Any, *, method: AnyController, choices: list[Choice]) -> Step
 
     `prompt` only names the request. Each choice has its own, and its keyword arguments.
     """
-    runs = [method(each, **kwargs) for each, kwargs in choices]
+    runs = [
+        _effort_as_a_wish(method(each, **kwargs), kwargs.get("reasoning_effort"))
+        for each, kwargs in choices
+    ]
     if len(runs) == 1:  # With no level of its own, so that a seed means what it does in Python.
         return [(yield from runs[0])]
     return (yield from run_parallel(runs))
+
+
+def _effort_as_a_wish(work: Any, effort: str | None) -> Any:
+    """Many clients send an effort to every model, so one that cannot follow it still answers."""
+    if effort is None:
+        return work
+    if isinstance(work, GenerationTask) and work.reasoning_effort == effort:
+        return work.model_copy(update={"optional": (*(work.optional or ()), "reasoning_effort")})
+    return wrap_branch(
+        work, lambda steps: relay(steps, lambda inner, _: _effort_as_a_wish(inner, effort))
+    )
 
 
 class Exchange(Response):

@@ -7,9 +7,9 @@ import openai
 import pytest
 
 from scaffold import GenerationTask, ScaffoldingOutput, WorkerError
-from scaffold.controllers import Sample
+from scaffold.controllers import MajorityVote, Sample
 from scaffold.workers import OpenAIWorker
-from tests.remote.fake_server import FakeServer, answer, delta
+from tests.remote.fake_server import FakeServer, Status, answer, delta
 from tests.server.harness import Parrot, serving, user
 
 ADD = {"name": "add", "parameters": {"type": "object"}}
@@ -41,7 +41,7 @@ def in_front_of(*replies):
     with (
         FakeServer(*replies) as host,
         OpenAIWorker("model", base_url=host.url) as worker,
-        serving(worker, {"sample": Sample()}) as site,
+        serving(worker, {"sample": Sample(), "vote": MajorityVote(n=3)}) as site,
     ):
         yield site, host
 
@@ -166,3 +166,13 @@ def test_so_does_one_from_a_method_or_in_an_error():
         assert site.chat("?", "halves").choices[0].scaffold["answer"] == {MENDED: [MENDED]}
         status, text = site.send({"messages": user("fail")})
     assert (status, json.loads(text)["error"]["message"]) == (500, MENDED)
+
+
+def test_a_client_may_send_an_effort_to_a_model_that_takes_none():
+    def plain_model(body):
+        refusal = {"message": "Unrecognized request argument supplied: reasoning_effort"}
+        return Status(400, {"error": refusal}) if "reasoning_effort" in body else answer("4")
+
+    with in_front_of(plain_model) as (site, _):
+        assert site.chat("a", "vote", reasoning_effort="low").choices[0].message.content == "4"
+        assert site.respond("a", reasoning={"effort": "high"}).output_text == "4"

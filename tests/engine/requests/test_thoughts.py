@@ -96,11 +96,13 @@ def test_the_thought_is_kept_out_of_the_text(template):
     result, _ = reply(template, THOUGHTS[template] + "She has 21 pens.")
     assert (result.reasoning, result.text) == ("10 and 11", "She has 21 pens.")
     assert result.raw_text == THOUGHTS[template] + "She has 21 pens."
+    thought = tokenizer_of(template).encode(THOUGHTS[template], add_special_tokens=False)
+    assert result.usage.reasoning_tokens == len(thought)
 
 
 def test_a_reply_with_only_its_final_channel():
     result, _ = reply(HARMONY, f"{FINAL}21")
-    assert (result.reasoning, result.text) == (None, "21")
+    assert (result.reasoning, result.text, result.usage.reasoning_tokens) == (None, "21", 0)
 
 
 def test_a_prefix_stands_in_the_final_channel():
@@ -259,3 +261,25 @@ def test_a_model_without_thoughts_takes_an_effort_of_none():
 def test_an_effort_that_the_template_would_ignore_is_refused(template, fields, message):
     with pytest.raises(ConfigError, match=message):
         reply(template, "21", **fields)
+
+
+OFF_UNLESS_ASKED = "{{ messages[0].content }}{% if enable_thinking %} Think{effort}.{% endif %}"
+
+
+def test_an_effort_turns_on_a_template_that_thinks_only_when_asked():
+    template = OFF_UNLESS_ASKED.replace("{effort}", " {{ reasoning_effort }}")
+    result, prompt = reply(template, "21", reasoning_effort="high")
+    assert (prompt, result.left_out) == ("Pens? Think high.", ())
+
+
+@pytest.mark.parametrize(
+    ("template", "rendered"),
+    [
+        (OFF_UNLESS_ASKED.replace("{effort}", ""), "Pens? Think."),
+        ("{{ messages[0].content }}", "Pens?"),
+    ],
+    ids=["only a switch", "never thinks"],
+)
+def test_an_optional_effort_is_followed_as_far_as_the_template_can(template, rendered):
+    result, prompt = reply(template, "21", reasoning_effort="low", optional=["reasoning_effort"])
+    assert (prompt, result.text, result.left_out) == (rendered, "21", ("reasoning_effort",))

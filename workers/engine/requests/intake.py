@@ -78,7 +78,9 @@ class Intake:
             Speller(self._spelling),
             eos=frozenset() if task.ignore_eos else self._eos,
             scanner=TextScanner(prompt.place.marks.stops(task.stop)) if task.stop else None,
-            progress=Progress(ids, len(ids), open_thought=prompt.place.opened),
+            progress=Progress(
+                ids, len(ids), open_thought=prompt.place.opened, left_out=prompt.left_out
+            ),
             finish=None if plan is None else plan.finish,
         )
         if room < wanted:
@@ -130,7 +132,8 @@ class Intake:
     def _render(self, task: GenerationTask) -> Rendered:
         """The samples of a prompt arrive one after another, and are tokenised once."""
         shape = (task.prompt, task.system, task.raw, task.prefix)
-        key = (*shape, task.chat_template_kwargs, task.reasoning_effort)
+        may_drop_effort = "reasoning_effort" in (task.optional or ())
+        key = (*shape, task.chat_template_kwargs, task.reasoning_effort, may_drop_effort)
         if self._last is None or self._last[0] != key:
             rendered = self._prompts.render(task)  # First, so that a huge prompt is not copied.
             self._last = (copy.deepcopy(key), rendered)

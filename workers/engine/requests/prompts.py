@@ -1,6 +1,7 @@
 """From a task's prompt to token ids."""
 
-from dataclasses import dataclass
+import logging
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -10,6 +11,8 @@ from scaffold.core.contracts.thoughts import THINK, after_template, marks_in, op
 from scaffold.workers.engine.requests.thinking import own_marks, with_effort
 from scaffold.workers.engine.sampling.place import Place, place_after
 from scaffold.workers.shared.marks import Marks
+
+logger = logging.getLogger("scaffold")
 
 # How much of a prompt of ids is decoded to see whether it ends inside a thought.
 _THOUGHT_TOKENS = 32768
@@ -25,6 +28,7 @@ class Rendered:
     text: str | None = None  # With the flags of `Marks`.
     special_tokens: bool = False  # Whether the tokenizer added its own to `text`.
     is_chat: bool = False
+    left_out: tuple[str, ...] = ()
 
 
 class Prompts:
@@ -35,6 +39,7 @@ class Prompts:
         self._marks = Marks(tokenizer)
         self._line_break = Rendered(tokenizer.encode("\n", add_special_tokens=False), Place(), "\n")
         self._thought_marks = own_marks(tokenizer)
+        self._has_warned = False
 
     def render(
         self, task: GenerationTask, chat: list[Message] | None = None, tools: Any = None
@@ -47,16 +52,15 @@ class Prompts:
             raise self._too_long(f"{len(task.prompt)} tokens")
         templated = not (task.raw or is_ids) and self._tokenizer.chat_template is not None
         if templated:
-            options = task.chat_template_kwargs or {}
-            if task.reasoning_effort is not None:
-                options = with_effort(self._tokenizer, marks, task.reasoning_effort, options)
+            options, left_out = self._template_options(task)
             start = self._apply_template(chat or task.messages, tools, options)
             self._refuse_if_huge(start + prefix)
             mark, prefix = after_template(start, prefix, marks or THINK)
             opened = open_thought(mark + prefix)
             text = start + self._flag_prefix(prefix, opened)
             place = place_after(start + prefix, opened, marks, is_start=not prefix.strip())
-            return self._encode(text, place, special_tokens=False, is_chat=True)
+            rendered = self._encode(text, place, special_tokens=False, is_chat=True)
+            return replace(rendered, left_out=left_out)
 
         has_options = task.chat_template_kwargs or task.reasoning_effort
         if task.system is not None or has_options or chat or not (is_text or is_ids):
@@ -103,6 +107,24 @@ class Prompts:
                     f"Token id {token} is outside the model's vocabulary of {self._vocabulary}."
                 )
         return ids
+
+    def _template_options(self, task: GenerationTask) -> tuple[dict[str, Any], tuple[str, ...]]:
+        """The template's variables, and the task's optional fields that it cannot follow."""
+        options, effort = task.chat_template_kwargs or {}, task.reasoning_effort
+        if effort is None:
+            return options, ()
+        options, shortfall = with_effort(self._tokenizer, self._thought_marks, effort, options)
+        if shortfall is None:
+            return options, ()
+        if "reasoning_effort" not in (task.optional or ()):
+            raise ConfigError(shortfall)
+        if not self._has_warned:
+            self._has_warned = True
+            logger.warning(
+                "The chat template cannot follow reasoning_effort=%r, so that level is left out.",
+                effort,
+            )
+        return options, ("reasoning_effort",)
 
     def _apply_template(self, chat: list[Message], tools: Any, options: Any) -> str:
         flagged = {

@@ -22,6 +22,7 @@ from scaffold.workers.engine.requests.intake import Intake
 from scaffold.workers.vllm.launch import Setup, launch
 from scaffold.workers.vllm.requests import draws
 
+_GRACE_SECONDS = 30  # Then vLLM kills its processes, which leaves their shared memory behind.
 _MORE_CACHE = "Give vLLM more memory, as with gpu_memory_utilization or tensor_parallel"
 _SHUT_DOWN = "This VllmWorker was shut down. Make a new one."
 _DEAD = "vLLM's engine has died, and its log above may say why. Make a new VllmWorker."
@@ -83,7 +84,7 @@ class Runner:
         self._reader.shutdown(wait=False)
         if not self._engine.errored:  # Its shutdown would leave them waiting for ever.
             await self._engine.abort(list(self._has_begun))
-        await asyncio.to_thread(self._engine.shutdown)
+        await asyncio.to_thread(self._engine.shutdown, _GRACE_SECONDS)
 
     async def _ask(self, ids: list[int], params: Any) -> AsyncGenerator[Any, None]:
         self._check_alive()

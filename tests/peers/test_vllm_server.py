@@ -25,13 +25,17 @@ CITY = {
 }
 
 
+class VllmServer(Server):
+    start_seconds = 900
+
+
 @pytest.fixture(scope="module")
 def url():
     command = [vllm_python(), "-m", "vllm.entrypoints.openai.api_server", "--model", SMOL]
     command += ["--served-model-name", "smol", "--dtype", "float32", "--enforce-eager"]
-    command += ["--max-model-len", 512, "--max-num-seqs", 16]
+    command += ["--max-model-len", 512, "--max-num-seqs", 16, "--max-num-batched-tokens", 512]
     command += ["--enable-auto-tool-choice", "--tool-call-parser", "hermes"]
-    with Server(command, **environment()) as server:
+    with VllmServer(command, **environment()) as server:
         yield server.url
 
 

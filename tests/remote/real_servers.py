@@ -44,6 +44,7 @@ def free_port():
 
 class Server(contextlib.AbstractContextManager):
     health = "/health"
+    start_seconds = 180
 
     def __init__(self, command, port=None, **environment):
         self.port = port or free_port()
@@ -60,7 +61,7 @@ class Server(contextlib.AbstractContextManager):
         return ["--host", "127.0.0.1", "--port", str(self.port)]
 
     def __enter__(self):
-        deadline = time.monotonic() + 180
+        deadline = time.monotonic() + self.start_seconds
         with httpx2.Client(trust_env=False) as client:
             while self._process.poll() is None and time.monotonic() < deadline:
                 with contextlib.suppress(httpx2.HTTPError):

@@ -8,7 +8,7 @@ from collections.abc import Callable, Generator, Iterable, Sized
 from concurrent.futures import Future
 from typing import Any, Self
 
-from scaffold.core.base.errors import RequestCancelled, describe
+from scaffold.core.base.errors import CostLimitReached, RequestCancelled, describe
 from scaffold.core.base.loop import logger, refuse_on_loop
 from scaffold.core.progress_bar import progress_bar
 from scaffold.core.scheduler.handle import NESTING_HINT, ScaffoldingResult, cancel_all
@@ -143,7 +143,7 @@ def iterate(
 
 def _log_failure(handle: ScaffoldingResult) -> None:
     error = handle.error
-    if error is not None and not isinstance(error, RequestCancelled):
+    if error is not None and not isinstance(error, RequestCancelled | CostLimitReached):
         prompt = reprlib.repr(handle.request.prompt)
         # An error can quote a model, whose text must not reach a terminal as control codes.
         cause = "".join(c if c.isprintable() else repr(c)[1:-1] for c in describe(error))

@@ -1,5 +1,6 @@
 """Failures, in the shape that OpenAI's clients read."""
 
+import re
 from typing import Any
 
 from pydantic import ValidationError
@@ -22,6 +23,7 @@ _HEADERS = {
     429: {"Retry-After": "1"},
 }
 _NO_QUOTA = "insufficient_quota"
+_LEADING_ADDRESS = re.compile(r"^https?://\S+ ")
 _LONGEST_MESSAGE = 1000  # A message may quote the request.
 
 
@@ -47,7 +49,7 @@ def as_api_error(error: BaseException) -> ApiError:
         case ApiError():
             return error
         case ConfigError() | BudgetExceeded():
-            return ApiError(400, describe(error))
+            return ApiError(400, _LEADING_ADDRESS.sub("The model's server ", describe(error)))
         case CostLimitReached():
             message = "The server has spent its --max-cost. Its operator must restart it."
             return ApiError(429, message, code=_NO_QUOTA)
@@ -55,8 +57,8 @@ def as_api_error(error: BaseException) -> ApiError:
             return ApiError(504, describe(error), code="timeout")
         case RequestCancelled():
             return ApiError(503, "The server is shutting down. Send the request again.")
-        case ScaffoldError():
-            return ApiError(500, describe(error))
+        case ScaffoldError():  # A host's message may name the operator's account or address.
+            return ApiError(500, "The model failed. The server's log says more.")
     # What the operator's own code says is not for clients.
     return ApiError(500, f"The method raised {type(error).__name__}. The server's log says more.")
 

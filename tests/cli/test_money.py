@@ -24,6 +24,7 @@ def test_a_run_stops_at_the_limit_and_the_same_command_goes_on(command, model, q
     first = command(*line)
     assert (first.code, len(model.tasks)) == (1, 18)
     assert "Spent 9.00 of a limit of 9.00. The same command again" in first.err
+    assert "Warning" not in first.err
     assert [row["error"] for row in json.loads(Path("out.json").read_text())] == [None] * 4
 
     assert command(*line).code == 1

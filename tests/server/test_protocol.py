@@ -163,11 +163,11 @@ def test_a_key_a_system_message_and_a_time_out():
 
 
 def test_failures(site, caplog):
-    with pytest.raises(openai.InternalServerError, match="The parrot is ill"):
+    with pytest.raises(openai.InternalServerError, match="The model failed"):
         site.chat("!", stream=True)
     stream = site.chat("a!", stream=True)
     assert [next(stream).choices[0].delta.content for _ in range(2)] == ["", "a"]
-    with pytest.raises(openai.APIError, match="The parrot is ill"):
+    with pytest.raises(openai.APIError, match="The model failed"):
         next(stream)
     with pytest.raises(openai.InternalServerError, match="SystemExit") as crashed:
         site.chat("a", "crash")

@@ -184,13 +184,13 @@ def test_bad_fields(site, fields, named):
 
 
 def test_failures(site):
-    with pytest.raises(openai.InternalServerError, match="The parrot is ill"):
+    with pytest.raises(openai.InternalServerError, match="The model failed"):
         site.respond("!", stream=True)
-    with pytest.raises(openai.APIError, match="The parrot is ill"):
+    with pytest.raises(openai.APIError, match="The model failed"):
         list(site.respond("a!", stream=True))
     events = events_of(site, {"input": "a!"})
     assert kinds(events)[-2:] == ["error", "failed"]
-    assert events[-1].response.error.message == "The parrot is ill."
+    assert events[-1].response.error.message == "The model failed. The server's log says more."
 
 
 def test_a_conversation_goes_on_from_a_stored_response(site, parrot):

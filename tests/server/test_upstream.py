@@ -6,7 +6,7 @@ from contextlib import contextmanager
 import openai
 import pytest
 
-from scaffold import GenerationTask, ScaffoldingOutput, WorkerError
+from scaffold import ConfigError, GenerationTask, ScaffoldingOutput
 from scaffold.controllers import MajorityVote, Sample
 from scaffold.workers import OpenAIWorker
 from tests.remote.fake_server import FakeServer, Status, answer, delta
@@ -140,7 +140,7 @@ def test_an_image_reaches_the_host():
 def halves(prompt):
     yield GenerationTask(prompt="a")
     if prompt == "fail":
-        raise WorkerError(HALF)
+        raise ConfigError(HALF)
     return ScaffoldingOutput(text=HALF, answer={HALF: [HALF]}, candidates=[{"text": ""}])
 
 
@@ -165,7 +165,16 @@ def test_so_does_one_from_a_method_or_in_an_error():
         assert_mended(site, "halves")
         assert site.chat("?", "halves").choices[0].scaffold["answer"] == {MENDED: [MENDED]}
         status, text = site.send({"messages": user("fail")})
-    assert (status, json.loads(text)["error"]["message"]) == (500, MENDED)
+    assert (status, json.loads(text)["error"]["message"]) == (400, MENDED)
+
+
+@pytest.mark.parametrize(("theirs", "ours"), [(400, 400), (403, 500)])
+def test_a_client_learns_neither_the_hosts_address_nor_the_operators_troubles(theirs, ours, caplog):
+    with in_front_of(Status(theirs, {"error": {"message": "Too long for org-7."}})) as (site, host):
+        status, text = site.send({"messages": user("a")})
+    assert status == ours
+    assert host.url not in text
+    assert ("org-7" in text, "org-7" in caplog.text) == (ours == 400, ours == 500)
 
 
 def test_a_client_may_send_an_effort_to_a_model_that_takes_none():

@@ -67,7 +67,8 @@ PUBLISHED = (
     Published(
         names=r"ArmoRM-Llama3-8B-v0\.1",
         architectures=("LlamaForRewardModelWithGating",),
-        weight="regression_layer.weight",
+        # QRM states the same architecture, but its gate has no weights at this place.
+        weight="gating.layers.1.weight",
         loader=GatedHead,
         format=Format(prompt_end="<|eot_id|><|start_header_id|>assistant<|end_header_id|>\n\n"),
     ),

@@ -135,6 +135,14 @@ def test_a_head_with_a_missing_weight_is_refused(kind, weight, tmp_path):
         load(kind(tmp_path / kind.name, without=weight).folder)
 
 
+def test_another_head_under_armorms_architecture_is_left_to_its_own_code(tmp_path):
+    class Quantiles(ArmoRM):
+        shapes = {"regression_layer.weight": (95, 64), "gating.layers.0.weight": (32, 64)}  # noqa: RUF012
+
+    with pytest.raises(ConfigError, match="needs trust_remote_code=True"):
+        load(Quantiles(tmp_path / "QRM").folder)
+
+
 def test_a_head_that_only_its_own_code_can_read_is_refused(tmp_path):
     class Unknown(SkyworkV2):
         config = SkyworkV2.config | {"auto_map": {"AutoModel": "modeling.Weighted"}}

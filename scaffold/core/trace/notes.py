@@ -14,8 +14,8 @@ from scaffold.core.base.plain import plain
 from scaffold.core.contracts.notes import Note
 from scaffold.core.contracts.request import Path
 from scaffold.core.contracts.results import Generation, ScaffoldingOutput
-from scaffold.core.contracts.tasks import CallTask
-from scaffold.core.trace.snapshot import StoredNote
+from scaffold.core.contracts.tasks import CallTask, Task
+from scaffold.core.trace.snapshot import StoredNote, public_fields
 from scaffold.core.trace.span import Span
 
 Sample = Generation | ScaffoldingOutput | BaseException
@@ -41,6 +41,8 @@ class Notes:
             """`before` counts the same object earlier in a list, as when tasks share an error."""
             if isinstance(value, str):
                 return self._text(value)
+            if isinstance(value, Task):
+                return public_fields(value)
             if isinstance(value, Sample):
                 path = self._origin(value, owner, before)
                 place = places.setdefault(path or (id(value), before), len(samples))

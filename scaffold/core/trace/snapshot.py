@@ -88,7 +88,7 @@ def snapshot(trace: Span, origin: float, prompt: Any = None) -> Node:
     """The outline with the node's content. A task's prompt is left out if it is `prompt`."""
     node = outline(trace, origin)
     if trace.task is not None:
-        node["task"] = _fields(trace.task, prompt)
+        node["task"] = public_fields(trace.task, prompt)
     if trace.worker_tag is not None:
         node["worker"] = tag_name(trace.worker_tag)
     if trace.usage.calls:
@@ -103,7 +103,8 @@ def snapshot(trace: Span, origin: float, prompt: Any = None) -> Node:
     return node
 
 
-def _fields(task: Task[Any], prompt: Any) -> dict[str, Any]:
+def public_fields(task: Task[Any], prompt: Any = None) -> dict[str, Any]:
+    """What may be written out of a task. Its prompt is left out if it is `prompt`."""
     if isinstance(task, CallTask):  # Its arguments are the user's own, as `data` is.
         return {"fn": _name(task.fn)}
     fields = {}

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from scaffold import ConfigError, ParallelProcess, ScaffoldingOutput, note
+from scaffold import ConfigError, ParallelProcess, RewardTask, ScaffoldingOutput, note
 from scaffold.workers import FunctionWorker
 from tests.core.helpers import Puppet, echo, run_one, say
 
@@ -100,3 +100,14 @@ def test_samples_that_failed_with_one_exception_stay_apart(tmp_path):
     run_one(controller, worker, journal=tmp_path / "j")
     [stored] = stored_notes(tmp_path / "j")
     assert [sample["path"] for sample in stored["samples"]] == [[0, 0], [0, 1]]
+
+
+def test_a_noted_task_keeps_its_private_fields_out_of_the_journal(tmp_path):
+    def controller(prompt):
+        task = say("a", extra_body={"api_key": "s3cret"})
+        note("Sent", tasks=[task, RewardTask(prompt="a", response="b", data="s3cret")])
+        yield task
+
+    run_one(controller, journal=tmp_path / "j")
+    assert stored_notes(tmp_path / "j")[0]["facts"]["tasks"][1]["response"] == "b"
+    assert "s3cret" not in (tmp_path / "j").read_text()

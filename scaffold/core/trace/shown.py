@@ -12,6 +12,8 @@ from scaffold.core.trace.snapshot import BRIEF, Node, StoredNote
 _BULK = frozenset(
     {"token_ids", PROMPT_IDS, "logprobs", "raw_text", "usage", "provider_fields", "candidates"}
 )
+_TURN = frozenset({"role", "name", "content", "reasoning_content", "tool_calls"})
+_CALL = frozenset({"id", "function", "name", "arguments"})
 
 
 def shown(prompt: Any, nodes: Sequence[Node], tokens: Mapping[Path, TokenArray]) -> dict[str, Any]:
@@ -27,12 +29,16 @@ def shown(prompt: Any, nodes: Sequence[Node], tokens: Mapping[Path, TokenArray])
         if "task" not in node:
             add_candidates(node, nodes, at)
         fields: dict[str, Any] = {k: v for k, v in node.items() if k in Node.__annotations__}
+        if "prompt" in node.get("task", ()):
+            fields["task"] = node["task"] | {"prompt": _readable(node["task"]["prompt"])}
+        if "notes" in node:
+            fields["notes"] = list(map(_readable_note, node["notes"]))
         if isinstance(result := node.get("result"), Mapping):
             fields["result"] = _slim(node, result, below)
             if (own := tokens.get(tuple(node["path"]))) is not None:
                 fields["confidence"] = confidence_curve(own, result.get("text"))
         kept.append(fields)
-    return {"prompt": prompt, "nodes": kept}
+    return {"prompt": _readable(prompt), "nodes": kept}
 
 
 def candidates_of(node: Node) -> list[Mapping[str, Any]]:
@@ -74,11 +80,36 @@ def _slim(node: Node, result: Mapping[str, Any], below: Node | None) -> dict[str
     if "candidates" in result and not candidates_of(node):
         dropped.discard("candidates")
     slim = {name: value for name, value in result.items() if name not in dropped}
+    if is_ours and "tool_calls" in slim:
+        slim["tool_calls"] = _calls(slim["tool_calls"])
     text, first = _text_of(node), below and _text_of(below)
     if node["path"] and text and first and _start(text) == _start(first):
         slim["text"] = None  # The branch passes on the text of its task.
         slim.pop("reasoning", None)
     return slim
+
+
+def _readable_note(note: StoredNote) -> StoredNote:
+    facts = {k: _readable(v) if k == "messages" else v for k, v in note["facts"].items()}
+    return {**note, "facts": facts}
+
+
+def _readable(chat: Any) -> Any:
+    """A chat without its turns' `provider_fields`, such as signatures. Other values stay."""
+    if not isinstance(chat, list):
+        return chat
+    return [
+        {k: _calls(v) if k == "tool_calls" else v for k, v in turn.items() if k in _TURN}
+        if isinstance(turn, Mapping) and turn.get("role") == "assistant"
+        else turn
+        for turn in chat
+    ]
+
+
+def _calls(calls: Any) -> Any:
+    if not isinstance(calls, list) or not all(isinstance(call, Mapping) for call in calls):
+        return calls
+    return [{name: value for name, value in call.items() if name in _CALL} for call in calls]
 
 
 def _is_candidate(value: object) -> bool:

@@ -29,7 +29,10 @@ class Attempt(NamedTuple):
 
 
 def attempts(records: list[Record]) -> Iterator[Attempt]:
-    """Each attempt that succeeded, and the last of each method and seed however far it got."""
+    """Each attempt that succeeded, and the last of each method and seed however far it got.
+
+    An attempt that lost samples and the attempt that drew them again count as one.
+    """
     starts = {record["attempt"]: record for record in records if record["type"] == "start"}
     ends = {record["attempt"]: record for record in records if record["type"] == "end"}
     lines: dict[str, dict[Path, TaskEnd]] = {attempt: {} for attempt in starts}
@@ -40,6 +43,7 @@ def attempts(records: list[Record]) -> Iterator[Attempt]:
     for start in starts.values():
         alike.setdefault((start["controller"], start["settings"].get("seed")), []).append(start)
     for series in alike.values():
+        kept: list[Attempt] = []
         so_far: dict[Path, TaskEnd] = {}
         first_time = None  # A resumed request keeps its place in the list.
         for start in series:
@@ -49,8 +53,12 @@ def attempts(records: list[Record]) -> Iterator[Attempt]:
             nodes = _finished(end, lines) if end else _unfinished(start["controller"], so_far)
             if nodes[0]["status"] == "done" or start is series[-1]:
                 _mend_repeats(nodes, lines)
-                yield Attempt({**start, "time": first_time}, nodes)
+                if kept and _is_retry(nodes, kept[-1].nodes):
+                    kept[-1] = kept[-1]._replace(nodes=min(nodes, kept[-1].nodes, key=_shortfall))
+                else:
+                    kept.append(Attempt({**start, "time": first_time}, nodes))
                 so_far, first_time = {}, None
+        yield from kept
 
 
 def whole(tasks: Mapping[Path, Node], node: Node, name: str) -> Any:
@@ -71,6 +79,31 @@ def whole(tasks: Mapping[Path, Node], node: Node, name: str) -> Any:
             return None
         value = own[: max(0, wanted - (before["count"] if before else 0))] + value
     return value
+
+
+def _is_retry(later: list[Node], earlier: list[Node]) -> bool:
+    """Whether it began with the same branches, and sent a task that the earlier attempt lost."""
+    now, then = (
+        {path for path in map(_path, nodes) if len(path) == 2 and path[0] == 0 and path[1] >= 0}
+        for nodes in (later, earlier)
+    )
+    began_alike = now == then if later[0]["status"] == "done" else now <= then
+    return began_alike and not _lost(earlier).isdisjoint(node.get("key") for node in later)
+
+
+def _shortfall(nodes: list[Node]) -> tuple[bool, int]:
+    return nodes[0]["status"] != "done", len(_lost(nodes))
+
+
+def _lost(nodes: list[Node]) -> set[object]:
+    """The keys of the workers' tasks that failed, or whose branch ran out of time."""
+    failed = {_path(node) for node in nodes if node["status"] == "failed"}
+    return {
+        node.get("key")
+        for node in nodes
+        if "key" in node and node["status"] != "done" and node["name"] != "CallTask"
+        if any(_path(node)[:depth] in failed for depth in range(2, len(node["path"]) + 1, 2))
+    }
 
 
 def _mend_repeats(nodes: list[Node], lines: Mapping[str, Mapping[Path, TaskEnd]]) -> None:

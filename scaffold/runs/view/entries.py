@@ -3,6 +3,7 @@
 import json
 import math
 import os
+import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -13,8 +14,9 @@ from scaffold.core.trace.snapshot import Node
 from scaffold.runs.view.attempts import Attempt
 
 PREVIEW = 240
-_SAMPLING = ("temperature", "top_p", "max_tokens")
+SAMPLING = ("temperature", "top_p", "max_tokens")
 _WORTH_DROPPING = 40  # Characters that all questions start with.
+_COST_LIMIT = re.compile(r"Spent \S+ of a limit of \S+")  # A journal keeps only an error's text.
 
 
 @dataclass(eq=False)
@@ -26,6 +28,7 @@ class Entry:
         prompt: All the prompt's text.
         question: The part of it that the user wrote last.
         text: The output's text.
+        settings: None is a setting that was left unset. One that is absent is unknown.
     """
 
     listed: dict[str, Any]
@@ -51,7 +54,7 @@ def entry_of(attempt: Attempt, trace: int) -> Entry:
     listed = {
         "trace": trace,
         "key": start["request"],
-        "status": "unfinished" if root["status"] == "running" else root["status"],
+        "status": _status(root),
         "answer": as_text(output.get("answer"))[:PREVIEW],
         "gist": root.get("error", text)[:PREVIEW],
         "usage": dict(usage),
@@ -61,7 +64,8 @@ def entry_of(attempt: Attempt, trace: int) -> Entry:
         "cancelled": sum(task["status"] == "cancelled" for task in tasks),
         "counted": _counted_note(root),
     }
-    first = next((task["task"] for task in tasks if task["name"] == "GenerationTask"), {})
+    first = next((task["task"] for task in tasks if task["name"] == "GenerationTask"), None)
+    sampling = {} if first is None else {name: first.get(name) for name in SAMPLING}
     return Entry(
         listed,
         prompt=as_text(start["prompt"]),
@@ -69,7 +73,7 @@ def entry_of(attempt: Attempt, trace: int) -> Entry:
         text=text,
         time=_finite(start["time"]),
         controller=start["controller"],
-        settings={name: first[name] for name in _SAMPLING if name in first} | start["settings"],
+        settings=sampling | {"seed": None} | start["settings"],
         models={task.get("worker", ""): task["model"] for task in tasks[::-1] if "model" in task},
     )
 
@@ -96,6 +100,12 @@ def as_text(value: Any) -> str:
     if isinstance(value, list) and value and all(map(_is_part, value)):
         return " ".join(as_text(part.get("text", f"[{part['type']}]")) for part in value)
     return "" if value is None else json.dumps(value, ensure_ascii=False)
+
+
+def _status(root: Node) -> str:
+    """A request that the cost limit stopped has not failed. It goes on when its run is resumed."""
+    is_stopped = _COST_LIMIT.fullmatch(root.get("error", ""))
+    return "unfinished" if root["status"] == "running" or is_stopped else root["status"]
 
 
 def _question(prompt: Any) -> str:

@@ -25,16 +25,23 @@ def outputs_in(folder: Path, report: Report | None) -> dict[Path, str]:
     stored = [
         path.with_name(path.name.removesuffix(".run.json")) for path in folder.glob("*.run.json")
     ]
-    listed = {folder / _file(line): _name(line) for line in (report.results if report else ())}
+    listed = {
+        folder / _file(line): _shown_name(line) for line in (report.results if report else ())
+    }
     named = {path: name for path, name in listed.items() if path in stored}
     return named | {path: path.stem for path in sorted(stored) if path not in named}
 
 
 def report_for_page(report: Report) -> dict[str, Any]:
     lines = [
-        line.model_dump() | {"name": _name(line), "file": _file(line)} for line in report.results
+        line.model_dump() | {"label": line.label, "name": _shown_name(line), "file": _file(line)}
+        for line in report.results
     ]
     return report.model_dump() | {"settings": stated(report.settings), "results": lines}
+
+
+def _shown_name(line: Line) -> str:
+    return line.label if line.is_sampled_baseline else _name(line)
 
 
 def _name(line: Line) -> str:

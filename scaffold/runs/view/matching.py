@@ -5,6 +5,7 @@ row gets a request whose prompt holds the row's question, from where the last ro
 """
 
 import json
+import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -18,6 +19,7 @@ Place = tuple[object, ...]
 
 _SAMPLED = 20  # Rows that show where the question stands.
 _RIVALS = 32  # Requests after the first that holds the question, which may fit better.
+_GUARDS = re.compile(r"'+(?=[\s\0]*[-=+@])|\A'+")
 
 
 def match(
@@ -28,30 +30,41 @@ def match(
     for entry in sorted(entries, key=lambda entry: entry.time):
         groups[entry.listed["key"]].append(entry)
     requests = list(groups.values())
-    place = _place_of_question(rows[:_SAMPLED], [attempts[0].prompt for attempts in requests])
+    prompts = [_unguarded(attempts[0].prompt) for attempts in requests]
+    place = _place_of_question(rows[:_SAMPLED], prompts)
     cursor = 0
     for row, text in zip(rows, texts, strict=True):
         cells = dict(_texts(row, ()))
         question = cells.get(place, "")
         order = chain(range(cursor, len(requests)), range(cursor))
-        first = next((at for at in order if question in requests[at][0].prompt), None)
+        first = next((at for at in order if question in prompts[at]), None)
         if first is None:
             yield None
             continue
         near = chain(range(first, len(requests)), range(first))
-        rivals = (at for at in islice(near, _RIVALS) if question in requests[at][0].prompt)
-        cursor = max(rivals, key=lambda at: _fit(requests[at], cells, text, bool(question)))
-        attempts = requests.pop(cursor)
-        yield max(reversed(attempts), key=lambda attempt: attempt.text == text)
+        rivals = (at for at in islice(near, _RIVALS) if question in prompts[at])
+        wanted = cells if question else None
+        cursor = max(rivals, key=lambda at: _fit(requests[at], prompts[at], wanted, text))
+        del prompts[cursor]
+        yield max(reversed(requests.pop(cursor)), key=lambda attempt: gave(attempt, text))
+
+
+def gave(entry: Entry, text: object) -> bool:
+    """Whether a row's text is the entry's output."""
+    return isinstance(text, str) and _unguarded(text) == _unguarded(entry.text or "")
+
+
+def _unguarded(text: str) -> str:
+    """A text to compare with. A table puts an apostrophe wherever a formula could start in it."""
+    return _GUARDS.sub("", text) if "'" in text else text
 
 
 def _fit(
-    attempts: list[Entry], cells: Mapping[Place, str], text: object, has_question: bool
+    attempts: list[Entry], prompt: str, cells: Mapping[Place, str] | None, text: object
 ) -> tuple[bool, int]:
     """The row's own answer counts first, and then how little of the prompt the row lacks."""
-    prompt = attempts[0].prompt
-    unexplained = len(prompt) - sum(len(cell) for cell in cells.values() if cell in prompt)
-    return any(attempt.text == text for attempt in attempts), -unexplained * has_question
+    explained = sum(len(cell) for cell in (cells or {}).values() if cell in prompt)
+    return any(gave(attempt, text) for attempt in attempts), explained - len(prompt) if cells else 0
 
 
 def _place_of_question(rows: Sequence[Mapping[str, Any]], prompts: list[str]) -> Place:
@@ -76,4 +89,4 @@ def _texts(value: Any, place: Place) -> Iterator[tuple[Place, str]]:
         for index, item in enumerate(value, -len(value)):
             yield from _texts(item, (*place, index))
     elif value is not None:
-        yield place, str(value).strip()
+        yield place, _unguarded(str(value)).strip()

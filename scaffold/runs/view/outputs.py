@@ -1,6 +1,7 @@
 """A run's output as the page shows it: each row with its grade, its columns and its request."""
 
 import json
+import re
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -11,10 +12,13 @@ from scaffold.runs.output.manifest import Manifest, without_secrets
 from scaffold.runs.output.stored import Unreadable, stored_rows
 from scaffold.runs.output.writers import Cell
 from scaffold.runs.view.entries import PREVIEW, Entry, as_text
-from scaffold.runs.view.matching import match
+from scaffold.runs.view.matching import gave, match
 from scaffold.runs.view.runs import Run, split_into_runs
 
 _INTERNAL = ("_fingerprint", "draws")
+_HASHED = re.compile(r"sha256:[0-9a-f]{64}")
+# Where writers.py keeps a spreadsheet from running a formula: at a cell's start, or a line's.
+_GUARD = re.compile(r"\A'(?=[\t\r]|[\s\0]*[-=+@])|(?<=[\r\n])([ \t]*)'(?=[-=+@])")
 
 
 def runs_of_output(path: Path, manifest: Manifest, entries: list[Entry]) -> list[Run]:
@@ -42,9 +46,9 @@ def runs_of_output(path: Path, manifest: Manifest, entries: list[Entry]) -> list
 
 
 def stated(settings: Mapping[str, Any]) -> dict[str, Any]:
-    """The settings that a user gave."""
+    """The settings that a user gave. A secret's hash goes too, since it would confirm a guess."""
     given = {name: value for name, value in settings.items() if not name.endswith(_INTERNAL)}
-    return dict(without_secrets(given))
+    return dict(json.loads(_HASHED.sub("(hidden)", json.dumps(without_secrets(given)))))
 
 
 def _rows(path: Path) -> list[dict[str, Any]]:
@@ -57,10 +61,10 @@ def _rows(path: Path) -> list[dict[str, Any]]:
 
 
 def _value(cell: Any) -> Any:
-    """A table's cell without the mark that keeps a spreadsheet from running it."""
+    """A table's cell without the marks that keep a spreadsheet from running it."""
     if not isinstance(cell, Cell):
         return cell
-    return (cell[1:] if cell[:1] == "'" and cell[1:].lstrip()[:1] in "-=+@" else str(cell)) or None
+    return _GUARD.sub(r"\1", str(cell)) or None
 
 
 def _bare(cells: list[str], result: Mapping[str, Any]) -> Entry:
@@ -75,7 +79,7 @@ def _with_result(entry: Entry, cells: list[str], result: Mapping[str, Any]) -> E
     if isinstance(usage, str):
         with suppress(ValueError):
             usage = json.loads(usage)
-    if entry.listed["status"] != "done" and error is None:
+    if error is None and (entry.listed["status"] != "done" or not gave(entry, text)):
         entry.listed["text"] = text
     entry.listed |= {
         "status": "done" if error is None else "failed",

@@ -5,9 +5,10 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
-from scaffold.runs.view.entries import Entry, questions
+from scaffold.runs.view.entries import SAMPLING, Entry, questions
 
-_MOST_SEEDS = 8  # With more, the seeds are those of requests, and not of runs.
+_OF_A_RUN = ("seed", *SAMPLING)
+_MOST_VALUES = 8  # A setting with more values is one of requests, and not of runs.
 
 
 @dataclass(eq=False)
@@ -49,15 +50,20 @@ class Run:
 
 
 def split_into_runs(file: str, entries: Iterable[Entry]) -> list[Run]:
-    """A request joins the latest run of its method, seed and models, unless that run has it."""
+    """A request joins the latest run of its method, models and settings, unless that has it."""
     entries = sorted(entries, key=lambda entry: entry.time)
-    by_seed = len({entry.settings.get("seed") for entry in entries}) <= _MOST_SEEDS
+    telling = [
+        name
+        for name in _OF_A_RUN
+        if len({entry.settings.get(name) for entry in entries}) <= _MOST_VALUES
+    ]
     runs: list[Run] = []
     traits: dict[Run, dict[object, object]] = {}
     keys: dict[Run, set[str]] = {}
     for entry in entries:
         own: dict[object, object] = {("model", tag): name for tag, name in entry.models.items()}
-        own |= {"method": entry.controller, "seed": by_seed and entry.settings.get("seed")}
+        own["method"] = entry.controller
+        own |= {name: entry.settings[name] for name in telling if name in entry.settings}
         alike = (run for run in reversed(runs) if own | traits[run] == traits[run] | own)
         run = next(alike, None)
         if run is None or entry.listed["key"] in keys[run]:
@@ -71,4 +77,4 @@ def split_into_runs(file: str, entries: Iterable[Entry]) -> list[Run]:
 def _shared_settings(entries: list[Entry]) -> dict[str, Any]:
     stated = Counter((k, repr(v)) for entry in entries for k, v in entry.settings.items())
     first = entries[0].settings if entries else {}
-    return {k: v for k, v in first.items() if stated[k, repr(v)] == len(entries)}
+    return {k: v for k, v in first.items() if v is not None and stated[k, repr(v)] == len(entries)}

@@ -3,7 +3,16 @@
 import { h, stored } from "../../../core/trace/page/dom.js";
 
 // The fields of a task or a result whose values are the library's own words.
-const OURS = new Set(["finish_reason", "scale", "role", "type", "id", "tool_call_id", "fn"]);
+const OURS = new Set([
+  "finish_reason",
+  "scale",
+  "role",
+  "type",
+  "id",
+  "tool_call_id",
+  "fn",
+  "left_out",
+]);
 const AROUND = 40, IDLE_MS = 25;
 
 /** A pattern for the text, in any case and with any white space. Null for an empty one. */
@@ -17,7 +26,8 @@ export function patternFor(query) {
 export function writtenIn(request) {
   if (request.written == null) {
     const texts = new Set([request.answer, request.text, request.expected, ...request.cells ?? []]);
-    if (request.trace != null) {
+    if (request.trace == null) texts.add(request.gist);
+    else {
       const { prompt, nodes } = stored(request.trace);
       collect(prompt, texts);
       for (const { task, result, error, notes } of nodes) {

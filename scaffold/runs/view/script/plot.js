@@ -62,6 +62,8 @@ export function accuracyPlot(lines) {
     "aria-label":
       "Accuracy against generated tokens, with 95% intervals. The table has the figures.",
   });
-  const legend = methods.map(([method], at) => h(`span.key.${colour(method, at)}`, method));
+  const legend = methods.map(([method, [line]], at) =>
+    h(`span.key.${colour(method, at)}`, line.label)
+  );
   return h("figure.plot", drawing, h("figcaption.legend", legend));
 }

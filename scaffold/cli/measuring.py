@@ -3,7 +3,6 @@
 import dataclasses
 import itertools
 import json
-import re
 import time
 from collections.abc import Callable, Generator, Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager
@@ -22,7 +21,7 @@ from scaffold.runs.evaluation.answer_key import AnswerKey
 from scaffold.runs.evaluation.entrant import Entrant, only_samples
 from scaffold.runs.evaluation.grading import GRADE_COLUMNS, GradedSample, Grader
 from scaffold.runs.evaluation.pool import Pool
-from scaffold.runs.evaluation.report import Line
+from scaffold.runs.evaluation.report import Line, file_name, run_name
 from scaffold.runs.evaluation.scoreboard import Scoreboard
 from scaffold.runs.evaluation.unnumbered import UnnumberedSamples
 from scaffold.runs.input.prompts import Prompts, Row
@@ -72,7 +71,7 @@ class Contest:
     def _output(self, method: Method) -> Output | None:
         if self._folder is None:
             return None
-        path = self._folder / file_name(method)
+        path = self._folder / file_name(method.name, method.width)
         # Only its own workers, so that it resumes beside a new method that brings another.
         own = {tag: worker for tag, worker in self._workers.items() if method.may_use(tag)}
         settings = run_settings(method.options, own, method=method.spec, n=method.width)
@@ -97,7 +96,8 @@ class Contest:
     def _measure(
         self, method: Method, out: Output | None, pool: Pool | None, keep_samples: bool
     ) -> Line:
-        label, options, started = _label(method), method.options, time.monotonic()
+        label = run_name(method.name, method.width)
+        options, started = method.options, time.monotonic()
         is_numbered = out is None or _DRAWS in out.manifest.settings
         is_plain = only_samples(method.controller)
         # A limit that the user set must really stop a sample.
@@ -145,14 +145,6 @@ class Contest:
         line.left_out = sorted(left_out)
         note(f"{label}: {line.correct:,} of {line.questions:,} right in {seconds:,.1f} s.")
         return line
-
-
-def file_name(method: Method) -> str:
-    return re.sub(r"[^\w-]+", "-", _label(method)).strip("-") + ".jsonl"
-
-
-def _label(method: Method) -> str:
-    return method.name if method.width is None else f"{method.name}-{method.width}"
 
 
 @contextmanager

@@ -17,7 +17,7 @@ from scaffold.cli.files import (
     print_row,
     run_settings,
 )
-from scaffold.cli.measuring import Contest, file_name
+from scaffold.cli.measuring import Contest
 from scaffold.cli.methods import Method, greedy_beside, several_methods, split_commas
 from scaffold.cli.models import open_workers
 from scaffold.cli.money import stop_at_the_limit
@@ -37,7 +37,7 @@ from scaffold.core.base.errors import CostLimitReached
 from scaffold.core.base.plain import plain
 from scaffold.runs.evaluation.answer_key import AnswerKey, NoAnswers, check_nothing_leaks
 from scaffold.runs.evaluation.grading import Grader
-from scaffold.runs.evaluation.report import Report
+from scaffold.runs.evaluation.report import Report, file_name
 from scaffold.runs.evaluation.scoreboard import Scoreboard
 from scaffold.runs.evaluation.shots import add_shots
 from scaffold.runs.input.chats import as_text
@@ -186,9 +186,9 @@ def _methods(options: Options, specs: list[str], widths: list[int]) -> list[Meth
     named = [spec for spec in specs or ["sample", "vote"] if spec != "greedy"]
     others = several_methods(options, named, widths)
     greedy = greedy_beside(options, others)
-    taken = {file_name(greedy): "greedy"}
+    taken = {file_name(greedy.name, greedy.width): "greedy"}
     for method in others:
-        name = file_name(method).casefold()
+        name = file_name(method.name, method.width).casefold()
         if method.name == "greedy" or name in taken:
             raise ConfigError(
                 f"The name {method.name} is too like {taken.get(name, 'greedy')}. "
@@ -213,7 +213,7 @@ def _prepare_folder(folder: Path, source: Path, prompts: Prompts, methods: list[
     for record in sorted(folder.glob("*.jsonl.run.json")):
         check_prompts_were_whole(prompts, folder / record.name.removesuffix(".run.json"), folder)
     for method in methods:
-        check_paths(source, folder / file_name(method))
+        check_paths(source, folder / file_name(method.name, method.width))
 
 
 def _plotter(path: Path, output: Path | None) -> Callable[[Report], None]:

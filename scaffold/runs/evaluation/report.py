@@ -1,5 +1,6 @@
 """What an evaluation found. Later releases must read it: add optional fields, and rename none."""
 
+import re
 from typing import Any, Literal
 
 from pydantic import BaseModel, Field
@@ -72,3 +73,12 @@ class Report(BaseModel):
     settings: dict[str, Any]
     results: list[Line]
     spent: Usage | None = None
+
+
+def run_name(method: str, n: int | None) -> str:
+    return method if n is None else f"{method}-{n}"
+
+
+def file_name(method: str, n: int | None) -> str:
+    """The output in an evaluation's folder that holds this run's rows."""
+    return re.sub(r"[^\w-]+", "-", run_name(method, n)).strip("-") + ".jsonl"

@@ -1,13 +1,12 @@
 """An evaluation's folder: its report, and which output each of the report's lines sums up."""
 
-import re
 from pathlib import Path
 from typing import Any
 
 from pydantic import ValidationError
 
 from scaffold.core.base.errors import ConfigError
-from scaffold.runs.evaluation.report import Line, Report
+from scaffold.runs.evaluation.report import Line, Report, file_name, run_name
 from scaffold.runs.output.manifest import read_versioned
 from scaffold.runs.view.outputs import stated
 
@@ -25,28 +24,22 @@ def outputs_in(folder: Path, report: Report | None) -> dict[Path, str]:
     stored = [
         path.with_name(path.name.removesuffix(".run.json")) for path in folder.glob("*.run.json")
     ]
-    listed = {
-        folder / _file(line): _shown_name(line) for line in (report.results if report else ())
-    }
+    listed = {folder / _file(line): _name(line) for line in (report.results if report else ())}
     named = {path: name for path, name in listed.items() if path in stored}
     return named | {path: path.stem for path in sorted(stored) if path not in named}
 
 
 def report_for_page(report: Report) -> dict[str, Any]:
     lines = [
-        line.model_dump() | {"label": line.label, "name": _shown_name(line), "file": _file(line)}
+        line.model_dump() | {"label": line.label, "name": _name(line), "file": _file(line)}
         for line in report.results
     ]
     return report.model_dump() | {"settings": stated(report.settings), "results": lines}
 
 
-def _shown_name(line: Line) -> str:
-    return line.label if line.is_sampled_baseline else _name(line)
-
-
 def _name(line: Line) -> str:
-    return line.method if line.n is None else f"{line.method}-{line.n}"
+    return run_name(line.label, line.n)
 
 
 def _file(line: Line) -> str:
-    return re.sub(r"[^\w-]+", "-", _name(line)).strip("-") + ".jsonl"
+    return file_name(line.method, line.n)

@@ -55,7 +55,7 @@ def split_into_runs(file: str, entries: Iterable[Entry]) -> list[Run]:
     telling = [
         name
         for name in _OF_A_RUN
-        if len({entry.settings.get(name) for entry in entries}) <= _MOST_VALUES
+        if len({repr(entry.settings.get(name)) for entry in entries}) <= _MOST_VALUES
     ]
     runs: list[Run] = []
     traits: dict[Run, dict[object, object]] = {}

@@ -129,7 +129,7 @@ def faults(rate: float, seed: int, counts: Counter[str]) -> Iterator[None]:
             raise torch.OutOfMemoryError("A smaller step would fit, so no client should see this.")
         if fault == "NaN" and batch.outputs:
             logits = forward(model, batch)
-            model.pools[0][batch.writes] = torch.nan
+            model.pools[0][batch.slot_mapping] = torch.nan
             return logits.fill_(torch.nan)
         raise RuntimeError("injected")
 

@@ -10,7 +10,7 @@ from starlette.types import Receive, Scope, Send
 
 from scaffold.controllers.base.relay import relay, wrap_branch
 from scaffold.core.contracts.controller import AnyController, Steps, run_parallel
-from scaffold.core.contracts.progress import Progress, current_progress
+from scaffold.core.contracts.partial import PartialGeneration, current_partial
 from scaffold.core.contracts.tasks import GenerationTask
 from scaffold.core.contracts.tokens import Token
 from scaffold.core.scheduler.handle import ScaffoldingResult
@@ -76,8 +76,8 @@ class Exchange(Response):
         """A `stop_when` that never stops. Unlike a `Chunk`, it sees log-probabilities."""
 
         def watch(token: Token) -> None:
-            progress = current_progress.get() or Progress()
-            step = Step(choice, token, progress.open_thought, progress.usage)
+            partial = current_partial.get() or PartialGeneration()
+            step = Step(choice, token, partial.open_thought, partial.usage)
             self._loop.call_soon_threadsafe(self._add, step)
 
         return watch

@@ -18,7 +18,7 @@ from scaffold.core.contracts.controller import (
     wrong_yield,
 )
 from scaffold.core.contracts.notes import Note, current_notes
-from scaffold.core.contracts.progress import Progress
+from scaffold.core.contracts.partial import PartialGeneration
 from scaffold.core.contracts.results import FinishReason, Generation, Reward, as_reward
 from scaffold.core.contracts.tasks import CallTask, GenerationTask, RewardTask, Task, tag_name
 from scaffold.core.contracts.text import StopScanner
@@ -166,8 +166,8 @@ def _generate(task: GenerationTask, script: list[Token]) -> Generation:
         last = next((index for index, token in enumerate(tokens) if watcher(token)), None)
         if last is not None:
             tokens, reason = tokens[: last + 1], "stop_when"
-    progress = Progress(open_thought=open_thought(task.prefix or ""))
-    return progress.generation(tokens, reason, logprobs=task.logprobs is not None)
+    partial = PartialGeneration(open_thought=open_thought(task.prefix or ""))
+    return partial.generation(tokens, reason, logprobs=task.logprobs is not None)
 
 
 def _brief(task: Task[Any]) -> str:

@@ -7,7 +7,7 @@ import textwrap
 import time
 
 from scaffold import Generation, GenerationTask, ScaffoldingLlm, Token, Usage, Worker
-from scaffold.core.contracts.progress import current_progress
+from scaffold.core.contracts.partial import current_partial
 
 PATIENCE = 30  # Seconds. Only a failing test waits this long.
 
@@ -59,7 +59,7 @@ class Puppet(Worker):
                 await asyncio.Event().wait()
         except asyncio.CancelledError:
             self.cancelled.append(task.prompt)
-            current_progress.get().completion_tokens = 2
+            current_partial.get().completion_tokens = 2
             raise
         finally:
             self.running -= 1
@@ -92,8 +92,8 @@ class Speller(Worker):
             yield Generation(text=task.prompt, usage=Usage(completion_tokens=len(task.prompt)))
         finally:
             self.closed += 1
-            if progress := current_progress.get():
-                progress.prompt_tokens = 7
+            if partial := current_partial.get():
+                partial.prompt_tokens = 7
 
 
 class After:

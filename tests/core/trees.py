@@ -21,7 +21,7 @@ from scaffold import (
     Usage,
     Worker,
 )
-from scaffold.core.contracts.progress import current_progress
+from scaffold.core.contracts.partial import current_partial
 from tests.core.helpers import say
 
 
@@ -114,7 +114,7 @@ class Timed(Worker):
     async def run_task(self, task):
         self.calls += 1
         self.running += 1
-        current_progress.get().completion_tokens = 1
+        current_partial.get().completion_tokens = 1
         try:
             text = await later(task.prompt, task.data["seconds"])
         except asyncio.CancelledError:

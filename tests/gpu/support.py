@@ -33,7 +33,7 @@ def batch_of(*texts):
         batch.spans.append(Span(rows, rows + new, array("i", slots)))
         batch.tokens += [slot * 7 % 256 for slot in slots[-new:]]
         batch.positions += range(len(slots) - new, len(slots))
-        batch.writes += slots[-new:]
+        batch.slot_mapping += slots[-new:]
         batch.outputs.append(rows + new - 1)
     return batch
 

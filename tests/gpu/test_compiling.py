@@ -14,7 +14,7 @@ from triton.runtime import JITFunction, driver
 from scaffold.workers.engine.gpu import fused
 from scaffold.workers.engine.gpu.attention import TableKernel
 from scaffold.workers.engine.gpu.experts import grouped_linear, route
-from scaffold.workers.engine.model.attention import Scoring
+from scaffold.workers.engine.model.attention import SoftmaxSettings
 from scaffold.workers.engine.model.decoder import Norm, Rope
 from scaffold.workers.engine.model.families import read_decoder
 from tests.models import tiny_model
@@ -63,11 +63,11 @@ def assert_they_fit(binaries, capability, folder):
         assert not re.search(r"(fma|mul|add)(\.rn)?\.f16|\.tf32", binary.asm["ptx"]), binary.name
 
 
-def attend(dtype, size, scoring, rows=1, first=0, window=0):
+def attend(dtype, size, softmax, rows=1, first=0, window=0):
     query, key = (torch.zeros(heads, rows, size, dtype=dtype).transpose(0, 1) for heads in (32, 8))
     kernel = TableKernel(torch.zeros(8, dtype=torch.int32), first, window, rows, rows)
     pool = torch.zeros(16, 8, 2 * size, dtype=dtype)
-    kernel(query, key, key, pool, scoring)
+    kernel(query, key, key, pool, softmax)
     return kernel, pool
 
 
@@ -75,13 +75,13 @@ def attend(dtype, size, scoring, rows=1, first=0, window=0):
 @pytest.mark.parametrize("size", [64, 128, 256])
 def test_five_binaries_serve_attention_in_any_batch(binaries, tmp_path, capability, dtype, size):
     """Heads of 64 have sinks as in gpt-oss, 128 norms as in Qwen3, and 256 Gemma's soft cap."""
-    scoring = Scoring(0.1, 50.0 * (size == 256), torch.zeros(32) if size == 64 else None)
+    softmax = SoftmaxSettings(0.1, 50.0 * (size == 256), torch.zeros(32) if size == 64 else None)
     decoder = replace(read_decoder(tiny_model()), heads=32, key_heads=8, head_size=size)
     decoder = replace(decoder, rope=Rope(torch.zeros(size // 2), 1.0))
     norm = Norm(torch.zeros(size, dtype=dtype), 1e-6) if size == 128 else None
     layer = replace(decoder.layers[0], query_norm=norm, key_norm=norm)
     for rows, first, window in [(1, 0, 0), (16, 1, 1), (37, 8, 4096)]:
-        kernel, pool = attend(dtype, size, scoring, rows, first, window)
+        kernel, pool = attend(dtype, size, softmax, rows, first, window)
         qkv, turns = torch.zeros(rows, 48 * size, dtype=dtype), torch.zeros(rows, size)
         fused.rotate_and_store(decoder, layer, qkv, turns, kernel, pool)
     names = [binary.name for binary in binaries]
@@ -107,7 +107,7 @@ def test_norms_gates_and_experts_fit(binaries, tmp_path, capability, dtype):
 
 @pytest.mark.parametrize("capability", [89])
 def test_float32_fits_and_is_not_rounded_to_tf32(binaries, tmp_path, capability):
-    attend(torch.float32, 256, Scoring(0.1))
+    attend(torch.float32, 256, SoftmaxSettings(0.1))
     routes = route(torch.zeros(1, 2, dtype=torch.int64), 8)
     grouped_linear(torch.zeros(1, 64), torch.zeros(8, 64, 64), torch.zeros(8, 64), routes)
     assert len(binaries) == 5

@@ -9,7 +9,7 @@ import torch
 
 from scaffold.workers.engine.gpu import attention as gpu_attention
 from scaffold.workers.engine.gpu.attention import TritonKernel
-from scaffold.workers.engine.model.attention import PlainKernel, Scoring
+from scaffold.workers.engine.model.attention import PlainKernel, SoftmaxSettings
 from scaffold.workers.engine.model.plan import make_plan
 from scaffold.workers.engine.scheduling.batch import Batch, Span
 from scaffold.workers.engine.scheduling.prefix_tree import DISCARD_SLOT, PAGE, ZERO_SLOT
@@ -59,35 +59,39 @@ def random_batch(pick, prefill):
         parent = pick.choice(pasts)
         pasts.append(parent[: pick.choice([0, 10, 90, None, None])] + take(pick.randint(0, 30)))
         slots = pasts[-1] + take(new)
-        batch.spans.append(Span(len(batch.writes), len(batch.writes) + new, array("i", slots)))
+        batch.spans.append(
+            Span(len(batch.slot_mapping), len(batch.slot_mapping) + new, array("i", slots))
+        )
         batch.positions += range(len(slots) - new, len(slots))
-        batch.writes += slots[-new:]
-    batch.writes[0] = DISCARD_SLOT  # As for a token that is cached already.
+        batch.slot_mapping += slots[-new:]
+    batch.slot_mapping[0] = DISCARD_SLOT  # As for a token that is cached already.
     return batch
 
 
-def textbook(batch, query, pool, scoring, window):
+def textbook(batch, query, pool, softmax, window):
     size, group = query.shape[2], query.shape[1] // pool.shape[1]
     for first, end, slots in batch.spans:
         for row in range(first, end):
             seen = slots[: batch.positions[row] + 1][-window:].tolist()
             stored = pool[seen].double().repeat_interleave(group, 1)
-            scores = (query[row].double() * stored[..., :size]).sum(2) * scoring.scale
-            if scoring.softcap:
-                scores = scoring.softcap * torch.tanh(scores / scoring.softcap)
+            scores = (query[row].double() * stored[..., :size]).sum(2) * softmax.scale
+            if softmax.softcap:
+                scores = softmax.softcap * torch.tanh(scores / softmax.softcap)
             total = scores.exp().sum(0)
-            if scoring.sinks is not None:
-                total += scoring.sinks.double().exp()
+            if softmax.sinks is not None:
+                total += softmax.sinks.double().exp()
             yield ((scores.exp() / total)[..., None] * stored[..., size:]).sum(0)
 
 
 def compare(case, seed, device, prefill, first_slot=0):
     batch = random_batch(random.Random(seed), prefill)
     normal = normal_maker(device, case.dtype, seed)
-    rows, heads = len(batch.writes), case.key_heads * case.group
+    rows, heads = len(batch.slot_mapping), case.key_heads * case.group
     query = normal(heads, rows, case.key).transpose(0, 1)
     key, value = normal(rows, case.key_heads, case.key + case.value).split(case[2:4], 2)
-    scoring = Scoring(2 * case.key**-0.5, case.softcap, normal(heads) * 3 if case.sinks else None)
+    softmax = SoftmaxSettings(
+        2 * case.key**-0.5, case.softcap, normal(heads) * 3 if case.sinks else None
+    )
     pool = normal(SLOTS, case.key_heads, case.key + case.value)
     used = {slot for span in batch.spans for slot in span.slots}
     pool[sorted(set(range(SLOTS)) - used)] = torch.nan  # What other texts hold must not leak.
@@ -95,19 +99,19 @@ def compare(case, seed, device, prefill, first_slot=0):
 
     plan = make_plan(batch, case.window, PlainKernel.tile(case.group))
     plain_pool = pool.clone()
-    plain = PlainKernel(plan, device)(query, key, value, plain_pool, scoring)
+    plain = PlainKernel(plan, device)(query, key, value, plain_pool, softmax)
     plan = make_plan(batch, case.window, TritonKernel.tile(case.group)._replace(keys=100))
     if first_slot:
         plan.keys[:] += first_slot
-        plan.writes[:] += first_slot
+        plan.slot_mapping[:] += first_slot
         far = pool.new_empty(first_slot + SLOTS, *pool.shape[1:])
         far[ZERO_SLOT], far[first_slot:] = 0, pool
         pool = far
-    got = TritonKernel(plan, device)(query, key, value, pool, scoring)
+    got = TritonKernel(plan, device)(query, key, value, pool, softmax)
 
     torch.testing.assert_close(pool[first_slot:], plain_pool, rtol=0, atol=0, equal_nan=True)
     assert_close(got, plain)
-    expected = torch.stack(list(textbook(batch, query, plain_pool, scoring, case.window)))
+    expected = torch.stack(list(textbook(batch, query, plain_pool, softmax, case.window)))
     assert_close(got, expected)
 
 
@@ -142,4 +146,6 @@ def test_sinks_of_another_shape_are_refused(device):
     kernel = TritonKernel(make_plan(batch, 0, TritonKernel.tile(1)), device)
     states, pool = torch.zeros(1, 2, 16, device=device), torch.zeros(32, 2, 32, device=device)
     with pytest.raises(Unsupported, match="sinks"):
-        kernel(states, states, states, pool, Scoring(1.0, sinks=torch.zeros(1, device=device)))
+        kernel(
+            states, states, states, pool, SoftmaxSettings(1.0, sinks=torch.zeros(1, device=device))
+        )

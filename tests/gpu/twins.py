@@ -30,14 +30,14 @@ def plan_of(kernel):
 
 
 def store(kernel, key, value, pool):
-    pool[plan_of(kernel).writes.tolist()] = torch.cat([key, value], 2)
+    pool[plan_of(kernel).slot_mapping.tolist()] = torch.cat([key, value], 2)
 
 
-def attend(kernel, query, pool, scoring):
+def attend(kernel, query, pool, softmax):
     plan = plan_of(kernel)
     assert len(plan.rows) <= kernel.parts
-    key, value = pool[plan.writes.tolist()].tensor_split([query.shape[2]], 2)
-    output = PlainKernel(plan, pool.device)(query, key, value, pool, scoring)
+    key, value = pool[plan.slot_mapping.tolist()].tensor_split([query.shape[2]], 2)
+    output = PlainKernel(plan, pool.device)(query, key, value, pool, softmax)
     output[np.flatnonzero(np.diff(plan.bounds) == 0).tolist()] = 0  # Rows of padding.
     return output
 

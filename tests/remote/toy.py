@@ -15,7 +15,7 @@ from scaffold import (
     Worker,
     WorkerError,
 )
-from scaffold.core.contracts.progress import Progress, current_progress
+from scaffold.core.contracts.partial import PartialGeneration, current_partial
 
 
 class Toy(Worker):
@@ -54,8 +54,8 @@ class Toy(Worker):
             self.alive = False
         if not self.alive:
             raise WorkerError("The engine has stopped.")
-        progress = current_progress.get() or Progress()
-        progress.prompt_tokens = 3
+        partial = current_partial.get() or PartialGeneration()
+        partial.prompt_tokens = 3
         text, tokens = task.prefix or "", []
         self.running += 1
         try:
@@ -66,11 +66,11 @@ class Toy(Worker):
                 word = self._special(task) or word_after(self.salt, task.prompt, text)
                 text += word
                 tokens.append(Token(text=word))
-                progress.completion_tokens = len(tokens)
+                partial.completion_tokens = len(tokens)
                 yield tokens[-1]
         finally:
             self.running -= 1
-        yield progress.generation(tokens, "length", logprobs=False)
+        yield partial.generation(tokens, "length", logprobs=False)
 
     def _special(self, task):
         facts = {"pid": os.getpid(), "running": self.running - 1, "home": os.environ.get("HOME")}

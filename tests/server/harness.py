@@ -13,7 +13,7 @@ import openai
 from prometheus_client.parser import text_string_to_metric_families
 
 from scaffold import ScaffoldingLlm, Token, Worker, WorkerError
-from scaffold.core.contracts.progress import current_progress
+from scaffold.core.contracts.partial import current_partial
 from scaffold.server.exchange import answer
 from scaffold.server.listener import Listener, bind
 from scaffold.server.service import Limits, Service
@@ -42,7 +42,7 @@ class Parrot(Worker):
                 await self._wait()
             tokens.append(Token(text=character))
             yield tokens[-1]
-        yield current_progress.get().generation(tokens, "stop", logprobs=False)
+        yield current_partial.get().generation(tokens, "stop", logprobs=False)
 
     async def _wait(self):
         self.waiting += 1

@@ -16,7 +16,7 @@ from scaffold.workers.engine.cpu.compact import expand
 from scaffold.workers.engine.cpu.model import cpu_model
 from scaffold.workers.engine.model.attention import PlainKernel
 from scaffold.workers.engine.model.by_length import ByLength
-from scaffold.workers.engine.model.cohorts import CohortRunner, Mixing
+from scaffold.workers.engine.model.cohorts import Mixing, ModelCacheRunner
 from scaffold.workers.engine.model.lengths import (
     Limits,
     context_length,
@@ -146,11 +146,11 @@ class Builder:
         can_pad = not short and "chunked_attention" not in self._kinds
         for mixing in get_args(Mixing)[0 if can_pad else 1 :]:
             try:
-                check.run(CohortRunner(twin, Admission("continuous", 8), mixing, short))
+                check.run(ModelCacheRunner(twin, Admission("continuous", 8), mixing, short))
             except Exception as error:
                 failure = error
             else:
-                return CohortRunner(twin, admission, mixing, short)
+                return ModelCacheRunner(twin, admission, mixing, short)
         raise ConfigError(f"{self._loaded.name} cannot be run: {_why(failure)}.") from failure
 
     def nucleus(self) -> Nucleus:

@@ -99,12 +99,12 @@ def _logits(runner: Runner, texts: list[list[int]]) -> Tensor:
     got: list[list[Tensor]] = [[] for _ in texts]
     for index, ids in enumerate(prompts):
         runner.add(Sequence(index, ids, len(ids)))
-    while any(runner.load()):
+    while any(runner.occupancy()):
         logits, reads = runner.step()
         for sequence, row in reads:
             got[sequence.id].append(logits[row].to(torch.float32, copy=True))
-            sequence.answered += 1
-            if sequence.answered == _STEPS:
+            sequence.num_output_tokens += 1
+            if sequence.num_output_tokens == _STEPS:
                 runner.remove(sequence)
             else:
                 sequence.tokens.append(texts[sequence.id][len(sequence.tokens)])

@@ -94,7 +94,7 @@ class Engine:
             return EngineStats(self._generated, self._prefilled_before)
         runner = self._stepper.runner
         prefilled = self._prefilled_before + runner.computed_prompt_tokens
-        return EngineStats(self._generated, prefilled, *runner.load())
+        return EngineStats(self._generated, prefilled, *runner.occupancy())
 
     def _build(self) -> Runner:
         return self._builder.build()
@@ -186,7 +186,7 @@ class Engine:
         """The model's owner has changed it. The jobs begin anew, on the new weights."""
         commands = []
         for id, job in self._stepper.jobs.items() if self._stepper else ():
-            if job.sequence.answered and (job.command.stream or id in self._restarted):
+            if job.sequence.num_output_tokens and (job.command.stream or id in self._restarted):
                 self._news.fail(id, WorkerError(_CHANGED))
             else:
                 commands.append(job.command)

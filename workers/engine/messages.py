@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from scaffold.core.base.errors import ConfigError
-from scaffold.core.contracts.progress import Progress
+from scaffold.core.contracts.partial import PartialGeneration
 from scaffold.core.contracts.tasks import GenerationTask, ScoreTask, with_defaults
 from scaffold.core.contracts.tokens import Token
 from scaffold.core.contracts.tools import json_schema_of, tool_schema
@@ -75,7 +75,7 @@ class Event(NamedTuple):
 
     id: int
     tokens: Sequence[Token] = ()  # Only for a stream.
-    progress: Progress | None = None  # Only with the first token.
+    partial: PartialGeneration | None = None  # Only with the first token.
     outcome: Any = None
 
 

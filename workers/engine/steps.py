@@ -24,7 +24,7 @@ from scaffold.workers.engine.requests.jobs import GenerationJob, Job
 from scaffold.workers.engine.sampling.sampler import Drawing, Sampler
 from scaffold.workers.engine.sampling.sources import Sampling, Source
 from scaffold.workers.engine.scheduling.batcher import Batcher
-from scaffold.workers.engine.scheduling.sequence import Read, Runner
+from scaffold.workers.engine.scheduling.sequence import LogitRow, Runner
 from scaffold.workers.shared.devices import check_still_works, is_out_of_memory
 
 _NOBODY = Source(Sampling(temperature=0), [])  # Reads the row of a job that has ended.
@@ -69,7 +69,7 @@ class Stepper:
         self._is_stale = is_stale
         self._ahead = runner if overlaps and isinstance(runner, Batcher) else None
         self._drawing: Drawing | None = None  # Of the step that is launched but not committed.
-        self._reads: list[Read] = []  # Those for which the sampler is arranged.
+        self._reads: list[LogitRow] = []  # Those for which the sampler is arranged.
         self._readers: list[Job | None] = []
 
     def add(self, job: Job) -> None:
@@ -100,7 +100,7 @@ class Stepper:
         except Exception as error:
             self._recover(error, news)
 
-    def _draw(self, logits: Tensor, reads: list[Read]) -> None:
+    def _draw(self, logits: Tensor, reads: list[LogitRow]) -> None:
         if reads is not self._reads:
             self._readers = [self.jobs.get(sequence.id) for sequence, _ in reads]
             sources = [_NOBODY if job is None else job.source for job in self._readers]
@@ -129,7 +129,7 @@ class Stepper:
                 self.remove(id)
                 continue
             if type(job) is GenerationJob:
-                counts[id] = job.sequence.answered
+                counts[id] = job.sequence.num_output_tokens
             if event is not None:
                 news.events.append(event)
                 if event.outcome is not None:

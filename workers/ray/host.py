@@ -16,7 +16,7 @@ from ray import cloudpickle
 
 from scaffold.core.base import loop
 from scaffold.core.base.errors import ConfigError, WorkerError, describe
-from scaffold.core.contracts.progress import Progress, current_progress
+from scaffold.core.contracts.partial import PartialGeneration, current_partial
 from scaffold.core.contracts.worker import Lifecycle, Worker, stop_worker
 
 T = TypeVar("T")
@@ -27,7 +27,7 @@ class Update:
     """Errors travel as values. Raised, they would come back wrapped in a class of Ray's."""
 
     items: list[Any] = field(default_factory=list)
-    progress: Progress = field(default_factory=Progress)
+    partial: PartialGeneration = field(default_factory=PartialGeneration)
     done: bool = False
     error: BaseException | None = None
     engine_died: bool = False
@@ -75,7 +75,7 @@ class Host:
             self._jobs.pop(number, None)
         return update
 
-    async def cancel(self, number: int) -> Progress | None:
+    async def cancel(self, number: int) -> PartialGeneration | None:
         """Stop a task and say how far it got. None: it has ended, or has not yet arrived."""
         job = self._jobs.pop(number, None)
         return None if job is None else await _on_our_loop(job.cancel())
@@ -95,18 +95,18 @@ class _Job:
         update = self._update
         if not update.done:
             self._news.clear()
-            self._update = Update(progress=update.progress)
+            self._update = Update(partial=update.partial)
         return update
 
-    async def cancel(self) -> Progress:
+    async def cancel(self) -> PartialGeneration:
         if self._running is not None:
             self._running.cancel()
             await asyncio.wait([self._running])
         self._end()
-        return self._update.progress
+        return self._update.partial
 
     async def _run(self, worker: Worker, packed: bytes, stream: bool) -> None:
-        current_progress.set(self._update.progress)
+        current_partial.set(self._update.partial)
         try:
             task = cloudpickle.loads(packed)
             if stream:

@@ -13,7 +13,7 @@ from typing import Any
 
 from scaffold.core.base import loop
 from scaffold.core.base.errors import ConfigError, WorkerError, check_count, describe
-from scaffold.core.contracts.progress import Progress, current_progress
+from scaffold.core.contracts.partial import PartialGeneration, current_partial
 from scaffold.core.contracts.worker import Worker
 from scaffold.workers.pool import Replaced, Replica, WorkerPool
 from scaffold.workers.shared.resume import Items
@@ -191,13 +191,13 @@ class _Actor(Worker):
     async def _call(self, task: Any, *, stream: bool) -> Items:
         packed, number = pack(task, f"The {type(task).__name__}"), next(self._numbers)
         handle = await self.ready()
-        progress = current_progress.get() or Progress()
+        partial = current_partial.get() or PartialGeneration()
         pending = asyncio.wrap_future(handle.begin.remote(number, packed, stream).future())
         update = Update()
         try:
             while True:
                 update = await asyncio.shield(pending)
-                _copy(update.progress, progress)
+                _copy(update.partial, partial)
                 for item in update.items:
                     yield item
                 if update.done:
@@ -211,7 +211,7 @@ class _Actor(Worker):
             raise WorkerError(f"Ray could not carry the task: {describe(error)}") from None
         except (asyncio.CancelledError, GeneratorExit):
             if not update.done and ray.is_initialized():
-                await _cancel(handle, number, pending, progress)
+                await _cancel(handle, number, pending, partial)
             raise
         if update.engine_died:
             self._lost(handle)
@@ -225,7 +225,7 @@ async def _all_ready(actors: list[_Actor]) -> None:
 
 
 async def _cancel(
-    handle: Any, number: int, pending: asyncio.Future[Update], progress: Progress
+    handle: Any, number: int, pending: asyncio.Future[Update], partial: PartialGeneration
 ) -> None:
     pending.add_done_callback(lambda done: done.exception())  # Or asyncio would log a lost actor.
     with suppress(RayError):
@@ -234,10 +234,10 @@ async def _cancel(
             await asyncio.wait([pending], timeout=0.05)
         if reached is None and not pending.result().done:
             reached = await handle.cancel.remote(number)
-        _copy(reached or pending.result().progress, progress)
+        _copy(reached or pending.result().partial, partial)
 
 
-def _copy(source: Progress, target: Progress) -> None:
+def _copy(source: PartialGeneration, target: PartialGeneration) -> None:
     # The scheduler counts streamed tokens by itself, and the actor's worker may not.
     counted = max(source.completion_tokens, target.completion_tokens)
     first = target.time_to_first_token or source.time_to_first_token

@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from scaffold.core.base.errors import WorkerError
-from scaffold.core.contracts.progress import Progress, current_progress
+from scaffold.core.contracts.partial import PartialGeneration, current_partial
 from scaffold.core.contracts.tasks import GenerationTask
 from scaffold.core.contracts.thoughts import THINK, ThoughtMarks
 from scaffold.workers.remote.connection import Connection, Json
@@ -56,15 +56,15 @@ class Generator:
         marks = await self.template.marks(task) if _names_a_mark(task) else THINK
         if task.stop:
             task = task.model_copy(update={"stop": marks.stops(task.stop)})
-        progress = current_progress.get() or Progress()
+        partial = current_partial.get() or PartialGeneration()
         trial = self._adaptation.first(task)
         request = await self._request(trial.task, trial.profile, marks)
         while True:
             try:
                 async with self._pacer.request(task, deadline) as ticket:
-                    progress.left_out = trial.left_out
-                    reply = Reply(trial.task, trial.profile, progress, request.prompt_end)
-                    with self._billing(task, reply, progress, ticket):
+                    partial.left_out = trial.left_out
+                    reply = Reply(trial.task, trial.profile, partial, request.prompt_end)
+                    with self._billing(task, reply, partial, ticket):
                         async with aclosing(await self._send(trial.profile, request)) as batches:
                             async for chunks in batches:
                                 if not ticket.is_taken:
@@ -77,7 +77,7 @@ class Generator:
                                         yield token
                                 if reply.overrun and not self._bill.reads_on(reply):
                                     break
-                    ticket.used = progress.usage if progress.prompt_tokens else None
+                    ticket.used = partial.usage if partial.prompt_tokens else None
                 break
             except (Refused, NotFound) as refusal:
                 if ticket.is_taken:
@@ -98,7 +98,7 @@ class Generator:
 
     @contextmanager
     def _billing(
-        self, task: GenerationTask, reply: Reply, progress: Progress, ticket: Ticket
+        self, task: GenerationTask, reply: Reply, partial: PartialGeneration, ticket: Ticket
     ) -> Iterator[None]:
         """Only a request that fails before any reply is free. One that we leave may be running."""
         is_free = False
@@ -109,7 +109,7 @@ class Generator:
             raise
         finally:
             if not is_free:
-                self._bill.add(task, reply, progress)
+                self._bill.add(task, reply, partial)
 
     async def _send(self, profile: Profile, request: Request) -> AsyncGenerator[list[Json], None]:
         if profile.name == "ollama":

@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from scaffold.core.base.errors import ConfigError, WorkerError
-from scaffold.core.contracts.progress import Progress, current_progress
+from scaffold.core.contracts.partial import PartialGeneration, current_partial
 from scaffold.core.contracts.results import Generation
 from scaffold.core.contracts.tasks import GenerationTask
 from scaffold.core.contracts.tokens import Token, TokenLog
@@ -52,8 +52,8 @@ class Resumable:
                 yield item
 
     async def _continue(self, source: Source, task: GenerationTask) -> Items:
-        progress = current_progress.get() or Progress()
-        whole = replace(progress)  # The source is about to describe a longer prompt.
+        partial = current_partial.get() or PartialGeneration()
+        whole = replace(partial)  # The source is about to describe a longer prompt.
         before = len(self._shown)
         left = None if task.max_tokens is None else task.max_tokens - before
         wanted = task.logprobs is not None
@@ -67,8 +67,8 @@ class Resumable:
         try:
             async with aclosing(source(rest)) as items:
                 async for item in items:
-                    progress.open_thought = whole.open_thought
-                    progress.prompt_token_ids = whole.prompt_token_ids
+                    partial.open_thought = whole.open_thought
+                    partial.prompt_token_ids = whole.prompt_token_ids
                     if isinstance(item, Generation):
                         if len(self._shown) == before and item.raw_text:  # It does not stream.
                             self._shown.append(token := Token(text=item.raw_text))

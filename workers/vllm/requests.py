@@ -19,15 +19,15 @@ from vllm.sampling_params import RequestOutputKind, SamplingParams, StructuredOu
 
 from scaffold.core.base.errors import ConfigError
 from scaffold.workers.engine.requests.jobs import GenerationJob, Job, ScoreJob
-from scaffold.workers.engine.sampling.sampler import Drawn
+from scaffold.workers.engine.sampling.sampler import SampledTokens
 
 Ask = Callable[[list[int], Any], AsyncGenerator[Any, None]]
 """Sends vLLM a prompt and `SamplingParams`, and yields its outputs. Closing it aborts them."""
 
-Draws = AsyncGenerator[tuple[int, Drawn], None]
+Draws = AsyncGenerator[tuple[int, SampledTokens], None]
 """The job must take each token before the next is asked for, and close this when it has ended."""
 
-_NO_LOGPROBS = Drawn([], [], np.empty((1, 0), np.int32), np.empty((1, 0)))
+_NO_LOGPROBS = SampledTokens([], [], np.empty((1, 0), np.int32), np.empty((1, 0)))
 _SEEDS = 2**63
 
 
@@ -98,7 +98,7 @@ class _Generating:
         sequence, seed = self._job.sequence, getattr(self._job.command.task, "seed", None)
         is_first = self._requests == 0
         params = SamplingParams(
-            **self._settings | {"max_tokens": sequence.limit - sequence.answered} | more,
+            **self._settings | {"max_tokens": sequence.limit - sequence.num_output_tokens} | more,
             # With the same seed, each request would repeat the luck of the first.
             seed=None if seed is None else (seed + (self._requests << 40)) % _SEEDS,
             detokenize=False,
@@ -107,15 +107,17 @@ class _Generating:
         self._requests += 1
         async with aclosing(self._ask(sequence.tokens.copy(), params)) as outputs:
             async for output in outputs:
-                if is_first and not sequence.answered:
+                if is_first and not sequence.num_output_tokens:
                     sequence.prefilled = sequence.prompt_length - (output.num_cached_tokens or 0)
                 [new] = output.outputs
                 for at, token in enumerate(new.token_ids):
                     yield token, _drawn(token, new.logprobs[at]) if new.logprobs else _NO_LOGPROBS
 
 
-def _drawn(token: int, logprobs: dict[int, Any]) -> Drawn:
+def _drawn(token: int, logprobs: dict[int, Any]) -> SampledTokens:
     """vLLM lists the token itself beside the likeliest ones. The job reads as many as it wants."""
     ids = sorted(logprobs, key=lambda each: (-logprobs[each].logprob, logprobs[each].rank))
     values = [logprobs[each].logprob for each in ids]
-    return Drawn([token], [logprobs[token].logprob], np.array([ids], np.int32), np.array([values]))
+    return SampledTokens(
+        [token], [logprobs[token].logprob], np.array([ids], np.int32), np.array([values])
+    )

@@ -14,7 +14,7 @@ from vllm.exceptions import VLLMClientError, VLLMError
 from vllm.inputs import tokens_input
 
 from scaffold.core.base.errors import ConfigError, WorkerError, describe
-from scaffold.core.contracts.progress import Progress, current_progress
+from scaffold.core.contracts.partial import PartialGeneration, current_partial
 from scaffold.core.contracts.tasks import GenerationTask, ScoreTask
 from scaffold.workers.engine.messages import EngineStats, Submit
 from scaffold.workers.engine.model.lengths import Limits
@@ -57,18 +57,18 @@ class Runner:
         self._check_alive()
         command = Submit(0, task, stream, time.monotonic())
         job = await asyncio.wrap_future(self._reader.submit(self._intake.job, command))
-        progress, outcome = current_progress.get() or Progress(), None
+        partial, outcome = current_partial.get() or PartialGeneration(), None
         vocabulary, suppressed = self._intake.limits.vocabulary, self._intake.suppressed.always
         with self._own_errors():
             async with aclosing(draws(job, self._ask, vocabulary, suppressed)) as drawing:
                 async for token, drawn in drawing:
                     event = job.take(token, drawn, 0)
                     if isinstance(task, GenerationTask):
-                        progress.completion_tokens = job.sequence.answered
+                        partial.completion_tokens = job.sequence.num_output_tokens
                     if event is None:
                         continue
-                    for field in fields(event.progress) if event.progress else ():
-                        setattr(progress, field.name, getattr(event.progress, field.name))
+                    for field in fields(event.partial) if event.partial else ():
+                        setattr(partial, field.name, getattr(event.partial, field.name))
                     for shown in event.tokens:
                         yield shown
                     if (outcome := event.outcome) is not None:

@@ -16,7 +16,7 @@ from scaffold.core.base.errors import ConfigError, check_count, check_seconds
 from scaffold.core.base.scratch import Occurrences
 from scaffold.core.contracts.tasks import is_chat_or_ids
 
-Path = tuple[int, ...]
+TreePath = tuple[int, ...]
 """(step, index) pairs from the request's controller down: which yield, and which item of it."""
 
 
@@ -125,7 +125,7 @@ def _in_order(value: Any, above: tuple[int, ...] = ()) -> str:
     return f"{type(value).__qualname__}({', '.join(texts)})"
 
 
-def task_seed(seed: int, key: str, path: Path) -> int:
+def task_seed(seed: int, key: str, path: TreePath) -> int:
     """31 bits, which every server accepts."""
     digest = hashlib.blake2b(f"{seed}/{key}/{path}".encode(), digest_size=4).digest()
     return int.from_bytes(digest) >> 1

@@ -8,7 +8,7 @@ from dataclasses import asdict, dataclass
 from typing import Any, TypeGuard, TypeVar, cast
 
 from scaffold.core.base.plain import NotJson, plain
-from scaffold.core.contracts.request import Path, Settings
+from scaffold.core.contracts.request import Settings, TreePath
 from scaffold.core.contracts.results import Generation
 from scaffold.core.contracts.tasks import CallTask, GenerationTask, Task, tag_name
 from scaffold.core.contracts.tokens import NO_TOKENS, TokenArray
@@ -69,12 +69,12 @@ class Attempt:
         self._id = secrets.token_hex(6)
         self._earlier: dict[str, list[tuple[int, TaskEnd]]] = defaultdict(list)
         self._ends: set[str] = set()
-        self._paths: set[Path] = set()  # Those of the earlier tasks.
+        self._paths: set[TreePath] = set()  # Those of the earlier tasks.
         self._checkpoints = checkpoints
         self._marks: dict[str, str] = {}  # The latest checkpoints that are known.
         self._hashes, self._prompt_ids, self._repeats = Hashes(), PromptIds(), Repeats()
-        self._keys: dict[Path, str] = {}  # Of the tasks that this attempt has written.
-        self._of_version_1: dict[Path, list[tuple[int, TaskEnd]]] = defaultdict(list)
+        self._keys: dict[TreePath, str] = {}  # Of the tasks that this attempt has written.
+        self._of_version_1: dict[TreePath, list[tuple[int, TaskEnd]]] = defaultdict(list)
         self._moved = Moved(prompt)
         first_attempts = set()  # Those that version 1 wrote.
         for order, record in enumerate(journal.records(request)):
@@ -91,7 +91,7 @@ class Attempt:
             elif "version" not in record:
                 first_attempts.add(record["attempt"])
         self.turns = Turns() if self._earlier else None
-        self._written_by: dict[Path, str] = {}
+        self._written_by: dict[TreePath, str] = {}
         self._done: list[str] = []  # Keys.
         # Kept back until there is news, so that rerunning a finished request writes nothing.
         self._start: Start | None = Start(
@@ -114,7 +114,7 @@ class Attempt:
         """Before a task is sent: learn which checkpoints will answer it."""
         entry.checkpoints = await self._checkpoints.of(entry.worker, insist=True)
 
-    def look_up(self, path: Path, task: Task[Any], worker: Worker) -> Entry:
+    def look_up(self, path: TreePath, task: Task[Any], worker: Worker) -> Entry:
         entry = self._entry(path, task, worker)
         if culprit := culprit_in(str(entry.fingerprint)):
             self._warn_of_worker(task, culprit)
@@ -140,7 +140,7 @@ class Attempt:
         is_known = entry.fingerprint is not None and not culprit_in(str(entry.fingerprint))
         return bool(self._of_version_1) and is_known and entry.order == UNRECORDED
 
-    def look_up_moved(self, entry: Entry, path: Path, task: Task[Any]) -> None:
+    def look_up_moved(self, entry: Entry, path: TreePath, task: Task[Any]) -> None:
         """Give the entry a record of version 1 from another path, as moved.py explains."""
         for form in (task, *looser.without_thoughts(task)):
             for order, record in self._moved.find(path, form, as_name(str(entry.fingerprint))):
@@ -208,7 +208,7 @@ class Attempt:
         finally:
             self._journal = None  # A result that lives on must not keep the file locked.
 
-    def _entry(self, path: Path, task: Task[Any], worker: Worker) -> Entry:
+    def _entry(self, path: TreePath, task: Task[Any], worker: Worker) -> Entry:
         if not isinstance(task, CallTask):
             fingerprint = worker.fingerprint
             try:
@@ -222,13 +222,13 @@ class Attempt:
                 self._warn(type(task).__name__, error)
         return Entry(worker, codec.digest([path, type(task).__name__]), None)
 
-    def _forms(self, path: Path, task: _T) -> Iterator[_T]:
+    def _forms(self, path: TreePath, task: _T) -> Iterator[_T]:
         """The task, and each form in which version 1 may have sent it."""
         yield task
         if path in self._of_version_1:
             yield from looser.without_thoughts(task)
 
-    def _look_up_looser(self, entry: Entry, path: Path, task: GenerationTask) -> None:
+    def _look_up_looser(self, entry: Entry, path: TreePath, task: GenerationTask) -> None:
         name = as_name(str(entry.fingerprint))
         for order, record in self._of_version_1.get(path, ()):
             recorded = looser.as_recorded(task, record, entry.worker.defaults)
@@ -242,11 +242,11 @@ class Attempt:
                 self._replay(entry, path, order, record)
                 return
 
-    def _replay(self, entry: Entry, path: Path, order: int, record: TaskEnd) -> None:
+    def _replay(self, entry: Entry, path: TreePath, order: int, record: TaskEnd) -> None:
         entry.order, entry.record, entry.replays = order, record, True
         self._moved.take(record, path)
 
-    def _load(self, entry: Entry, path: Path, task: Task[Any], record: TaskEnd) -> bool:
+    def _load(self, entry: Entry, path: TreePath, task: Task[Any], record: TaskEnd) -> bool:
         """Put the recorded result into the entry, if it is still the task's result."""
         if not self._moved.is_free(record, path):
             return False

@@ -9,7 +9,7 @@ from typing import Any
 from pydantic import PydanticUserError, TypeAdapter
 
 from scaffold.core.base.plain import NotJson, plain
-from scaffold.core.contracts.request import Path
+from scaffold.core.contracts.request import TreePath
 from scaffold.core.contracts.results import Generation, Reward, Score
 from scaffold.core.contracts.tasks import GenerationTask, Task, deciding_fields, tag_name
 from scaffold.core.contracts.tokens import Token, TokenArray
@@ -25,7 +25,7 @@ def digest(data: object) -> str:
     return hashlib.blake2b(json.dumps(data).encode(), digest_size=16).hexdigest()
 
 
-def task_key(path: Path, task: Task[Any], fingerprint: str, hashes: Hashes | None) -> str:
+def task_key(path: TreePath, task: Task[Any], fingerprint: str, hashes: Hashes | None) -> str:
     """A hash of all that decides a task's result. Raises `NotJson`.
 
     Unset fields are left out, so that a field added in a later release changes no key. Without

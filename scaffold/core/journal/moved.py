@@ -13,7 +13,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from scaffold.core.base.plain import plain
-from scaffold.core.contracts.request import Path
+from scaffold.core.contracts.request import TreePath
 from scaffold.core.contracts.tasks import Task
 from scaffold.core.journal import codec
 from scaffold.core.journal.records import TaskEnd
@@ -29,12 +29,12 @@ class Moved:
         self._prompt = plain(prompt, lenient=True)
         self._by_sizes: dict[tuple[int, ...], list[Placed]] = defaultdict(list)
         self._by_task: dict[str, list[Placed]] = {}
-        self._takers: dict[str, Path] = {}
+        self._takers: dict[str, TreePath] = {}
 
     def add(self, order: int, record: TaskEnd) -> None:
         self._by_sizes[self._sizes(record.get("task", {}))].append((order, record))
 
-    def find(self, path: Path, task: Task[Any], fingerprint: str) -> list[Placed]:
+    def find(self, path: TreePath, task: Task[Any], fingerprint: str) -> list[Placed]:
         """The records of this task at any path. Those whose paths end alike come first."""
         name = codec.task_key((), task, fingerprint, None)
         if name not in self._by_task:
@@ -46,10 +46,10 @@ class Moved:
             ]
         return sorted(self._by_task[name], key=lambda each: _distance(path, each[1]["path"]))
 
-    def is_free(self, record: TaskEnd, path: Path) -> bool:
+    def is_free(self, record: TaskEnd, path: TreePath) -> bool:
         return self._takers.get(first_line(record), path) == path
 
-    def take(self, record: TaskEnd, path: Path) -> None:
+    def take(self, record: TaskEnd, path: TreePath) -> None:
         self._takers[first_line(record)] = path
 
     def _sizes(self, fields: Mapping[str, Any]) -> tuple[int, ...]:
@@ -63,6 +63,6 @@ def first_line(record: TaskEnd) -> str:
     return record.get("moved_from", f"{record['attempt']}/{record['key']}")
 
 
-def _distance(path: Path, other: list[int]) -> tuple[list[bool], list[int]]:
+def _distance(path: TreePath, other: list[int]) -> tuple[list[bool], list[int]]:
     """Orders records so that the n-th sample of a wave that moved is still its n-th."""
     return [a != b for a, b in zip(reversed(path), reversed(other), strict=False)], other

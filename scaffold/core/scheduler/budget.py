@@ -8,22 +8,22 @@ step of each running task ahead of it.
 import heapq
 from collections.abc import Callable
 
-from scaffold.core.contracts.request import Path
+from scaffold.core.contracts.request import TreePath
 
 
 class Budget:
     def __init__(self, tokens: int) -> None:
         self._free = tokens
-        self._reserved: dict[Path, int] = {}
-        self._queue: list[Path] = []
-        self._waiting: dict[Path, tuple[int | None, Callable[[int], None]]] = {}
+        self._reserved: dict[TreePath, int] = {}
+        self._queue: list[TreePath] = []
+        self._waiting: dict[TreePath, tuple[int | None, Callable[[int], None]]] = {}
 
-    def ask(self, path: Path, wanted: int | None, granted: Callable[[int], None]) -> None:
+    def ask(self, path: TreePath, wanted: int | None, granted: Callable[[int], None]) -> None:
         """Queue a task that wants so many tokens, or with None all that are left."""
         self._waiting[path] = (wanted, granted)
         heapq.heappush(self._queue, path)
 
-    def settle(self, path: Path, used: int) -> None:
+    def settle(self, path: TreePath, used: int) -> None:
         """End a task's wait or its reservation, and charge what it used."""
         self._waiting.pop(path, None)
         self._free += self._reserved.pop(path, 0) - used
@@ -44,7 +44,7 @@ class Budget:
                 granted(tokens)
             heapq.heappop(self._queue)
 
-    def _fits(self, path: Path, wanted: int | None) -> bool:
+    def _fits(self, path: TreePath, wanted: int | None) -> bool:
         if wanted is None:
             return False  # "All that is left" is known only once the refunds are in.
         if any(path[2::2]):

@@ -6,8 +6,8 @@ from collections.abc import Iterable
 from typing import Any
 
 from scaffold.core.base.errors import BudgetExceeded, CostLimitReached, UnknownTag, WorkerError
-from scaffold.core.contracts.progress import Progress, current_progress
-from scaffold.core.contracts.request import Path, task_seed
+from scaffold.core.contracts.partial import PartialGeneration, current_partial
+from scaffold.core.contracts.request import TreePath, task_seed
 from scaffold.core.contracts.results import NO_USAGE, Generation, Reward, Score, Usage
 from scaffold.core.contracts.tasks import (
     CallTask,
@@ -32,10 +32,16 @@ _RESULT_TYPES = ((GenerationTask, Generation), (RewardTask, Reward), (ScoreTask,
 
 
 class Call(Frame):
-    __slots__ = ("allowance", "job", "progress", "task", "trace", "watched")
+    __slots__ = ("allowance", "job", "partial", "task", "trace", "watched")
 
     def __init__(
-        self, run: Driver, parent: Parent, task: Task[Any], path: Path, above: Trace, branch: Path
+        self,
+        run: Driver,
+        parent: Parent,
+        task: Task[Any],
+        path: TreePath,
+        above: Trace,
+        branch: TreePath,
     ) -> None:
         super().__init__(run, parent, branch)
         self.task = task
@@ -43,7 +49,7 @@ class Call(Frame):
         above.children.append(self.trace)
         self.allowance: int | None = None  # Set when the budget gave less than the task wanted.
         self.job: asyncio.Task[None] | None = None
-        self.progress: Progress | None = None  # Set once the job runs.
+        self.partial: PartialGeneration | None = None  # Set once the job runs.
         self.watched: TokenArray | None = None
 
     def start(self) -> None:
@@ -72,7 +78,7 @@ class Call(Frame):
         if self.trace.worker_tag is None and not refunds_on_its_turn:
             # No record will tell a rerun when this refund came, so it must not depend on timing.
             self._settle_budget()
-        if self.job is not None and self.progress is not None:
+        if self.job is not None and self.partial is not None:
             # A job that has not begun would be cancelled without ever running its clean-up.
             # That one finds `live` false instead.
             self.job.cancel()
@@ -90,13 +96,13 @@ class Call(Frame):
             raise BudgetExceeded(f"The request's budget of {budget} tokens is spent.")
 
     async def send(self, task: Task[Any], worker: Worker) -> Any:
-        meter, progress = self.state.setup.meter, self.progress or Progress()
+        meter, partial = self.state.setup.meter, self.partial or PartialGeneration()
         if meter is None:
-            return await self._ask(task, worker, progress)
+            return await self._ask(task, worker, partial)
 
         result = None
-        async with meter.paying(task, progress, lambda: result, self.state.rank):
-            result = await self._ask(task, worker, progress)
+        async with meter.paying(task, partial, lambda: result, self.state.rank):
+            result = await self._ask(task, worker, partial)
         return result
 
     def recall(self, usage: Usage, result: Any) -> Any:
@@ -117,11 +123,11 @@ class Call(Frame):
         self.state.replay.call_began(self)
 
     async def _job(self) -> None:
-        self.progress = progress = Progress()
+        self.partial = partial = PartialGeneration()
         result = None
         error: BaseException | None = None
         if self.live:
-            current_progress.set(progress)
+            current_partial.set(partial)
             try:
                 result = await self._dispatch()
             except GeneratorExit:  # The interpreter is exiting.
@@ -131,7 +137,7 @@ class Call(Frame):
             except BaseException as failure:
                 error = failure
         if self.trace.worker_tag is not None and self.trace.usage is NO_USAGE:
-            self._charge(self._usage_of(None, progress), None)
+            self._charge(self._usage_of(None, partial), None)
         self._settle_budget()
         if self.live and isinstance(error, CostLimitReached):
             # Not thrown into the controller, which might answer from fewer samples.
@@ -153,23 +159,23 @@ class Call(Frame):
                 collection.on_result(self.trace.task or self.task, result)
         return result
 
-    async def _ask(self, task: Task[Any], worker: Worker, progress: Progress) -> Any:
+    async def _ask(self, task: Task[Any], worker: Worker, partial: PartialGeneration) -> Any:
         self._announce()
         streams = self.state.chunks is not None
         if isinstance(task, GenerationTask) and (streams or task.stop_when is not None):
             tokens = TokenLog()
-            result = await stream(worker, task, progress, self._show if streams else None, tokens)
+            result = await stream(worker, task, partial, self._show if streams else None, tokens)
             self.watched = tokens.array()
         else:
             result = await worker.run_task(task)
-        usage = self._usage_of(result, progress)
+        usage = self._usage_of(result, partial)
         self._charge(usage if self.state.budget is None else never_free(usage, result), result)
         return self._with_cost(self._check(result, worker))
 
     def _charge(self, usage: Usage, result: Any) -> None:
         meter = self.state.setup.meter
         if meter is not None:
-            billed = self.progress.billed if self.progress else NO_USAGE
+            billed = self.partial.billed if self.partial else NO_USAGE
             usage = meter.priced(self.task, usage, result, billed)
         self.trace.usage = usage
 
@@ -220,13 +226,13 @@ class Call(Frame):
             return result.model_copy(update={"budget_exceeded": spent})
         return result
 
-    def _usage_of(self, result: Any, progress: Progress) -> Usage:
+    def _usage_of(self, result: Any, partial: PartialGeneration) -> Usage:
         if isinstance(self.task, CallTask):
             return NO_USAGE  # Not a model call, and its result is the user's own.
         usage = getattr(result, "usage", None)
         if not isinstance(usage, Usage) or usage is NO_USAGE:
-            counted = progress.prompt_tokens or progress.completion_tokens
-            return progress.usage if counted else _ONE_CALL
+            counted = partial.prompt_tokens or partial.completion_tokens
+            return partial.usage if counted else _ONE_CALL
         return usage if usage.calls else usage.model_copy(update={"calls": 1})
 
     def _settle_budget(self) -> None:

@@ -19,7 +19,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from scaffold.core.base.errors import ConfigError, CostLimitReached
-from scaffold.core.contracts.progress import Progress, estimated_prompt, estimated_tokens
+from scaffold.core.contracts.partial import PartialGeneration, estimated_prompt, estimated_tokens
 from scaffold.core.contracts.results import NO_USAGE, Generation, Usage
 from scaffold.core.contracts.tasks import GenerationTask, ScoreTask, Task, tag_name
 
@@ -69,7 +69,7 @@ class Meter:
     def priced(
         self, task: Task[Any], usage: Usage, result: Any = None, billed: Usage = NO_USAGE
     ) -> Usage:
-        """The usage with its cost, which is at least that of `billed`, as `Progress` has it.
+        """The usage with its cost, which is at least that of what the host has `billed`.
 
         Text that the worker did not count is charged by its size.
         """
@@ -86,7 +86,11 @@ class Meter:
 
     @asynccontextmanager
     async def paying(
-        self, task: Task[Any], progress: Progress, outcome: Callable[[], Any], rank: float = 0
+        self,
+        task: Task[Any],
+        partial: PartialGeneration,
+        outcome: Callable[[], Any],
+        rank: float = 0,
     ) -> AsyncIterator[None]:
         """Wait until the limit has room for the task, and afterwards charge what it used.
 
@@ -103,7 +107,7 @@ class Meter:
             is_counted = isinstance(usage, Usage) and (
                 usage.prompt_tokens or usage.completion_tokens
             )
-            return never_free(usage if is_counted else progress.usage, outcome())
+            return never_free(usage if is_counted else partial.usage, outcome())
 
         turn: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         try:
@@ -113,10 +117,10 @@ class Meter:
                 await turn
             yield
             tag = tag_name(task.worker_tag)
-            written = max(used().completion_tokens, progress.billed.completion_tokens)
+            written = max(used().completion_tokens, partial.billed.completion_tokens)
             self._longest[tag] = max(self._longest.get(tag, 0), written)
         finally:
-            self.spent += self.priced(task, used(), billed=progress.billed).cost or 0
+            self.spent += self.priced(task, used(), billed=partial.billed).cost or 0
             if self.limit is not None:
                 self._reserved.pop(turn, None)
                 # Later, so that this request's next step is in the queue ahead of later requests.

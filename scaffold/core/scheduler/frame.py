@@ -16,7 +16,7 @@ from collections.abc import Callable, Iterable
 from contextvars import Context
 from typing import Any, Protocol
 
-from scaffold.core.contracts.request import Path
+from scaffold.core.contracts.request import TreePath
 from scaffold.core.scheduler.state import RequestState
 
 
@@ -55,7 +55,7 @@ class Frame:
 
     __slots__ = ("branch", "context", "live", "parent", "run", "state")
 
-    def __init__(self, run: Driver, parent: Parent, branch: Path) -> None:
+    def __init__(self, run: Driver, parent: Parent, branch: TreePath) -> None:
         self.run = run
         self.parent = parent
         self.state = parent.state

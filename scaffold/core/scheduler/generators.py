@@ -16,7 +16,7 @@ from scaffold.core.contracts.controller import (
     wrong_yield,
 )
 from scaffold.core.contracts.notes import current_notes
-from scaffold.core.contracts.request import Path
+from scaffold.core.contracts.request import TreePath
 from scaffold.core.contracts.tasks import Task
 from scaffold.core.scheduler.call import Call
 from scaffold.core.scheduler.frame import Driver, Frame, Parent
@@ -29,7 +29,7 @@ class GeneratorFrame(Frame):
     __slots__ = ("child", "generator", "step", "trace")
 
     def __init__(
-        self, run: Driver, parent: Parent, generator: Steps[Any], trace: Trace, branch: Path
+        self, run: Driver, parent: Parent, generator: Steps[Any], trace: Trace, branch: TreePath
     ) -> None:
         super().__init__(run, parent, branch)
         self.generator = generator
@@ -95,7 +95,7 @@ class Fork(Frame):
         "check", "timer",
     )  # fmt: skip
 
-    def __init__(self, generator: GeneratorFrame, spec: ParallelProcess, path: Path) -> None:
+    def __init__(self, generator: GeneratorFrame, spec: ParallelProcess, path: TreePath) -> None:
         super().__init__(generator.run, generator, generator.branch)
         self.spec = spec
         self.path = path

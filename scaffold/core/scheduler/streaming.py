@@ -7,7 +7,7 @@ from time import monotonic
 from typing import Any
 
 from scaffold.core.base.errors import WorkerError
-from scaffold.core.contracts.progress import Progress
+from scaffold.core.contracts.partial import PartialGeneration
 from scaffold.core.contracts.results import Generation
 from scaffold.core.contracts.tasks import GenerationTask
 from scaffold.core.contracts.tokens import Token, TokenLog
@@ -18,7 +18,7 @@ from scaffold.core.identity.watchers import own_copy
 async def stream(
     worker: Worker,
     task: GenerationTask,
-    progress: Progress,
+    partial: PartialGeneration,
     show: Callable[[str], None] | None,
     tokens: TokenLog,
 ) -> Any:
@@ -31,8 +31,8 @@ async def stream(
         count += 1
         if watcher is not None:
             tokens.append(token)
-        if progress.time_to_first_token is None:
-            progress.time_to_first_token = monotonic() - started
+        if partial.time_to_first_token is None:
+            partial.time_to_first_token = monotonic() - started
         if show is not None and token.text:
             show(token.text)
         return watcher is not None and bool(watcher(token))
@@ -42,7 +42,7 @@ async def stream(
         async for item in items:
             if not isinstance(item, Token):
                 break
-            progress.completion_tokens = max(progress.completion_tokens, count + 1)
+            partial.completion_tokens = max(partial.completion_tokens, count + 1)
             if is_last(item):
                 break
         else:
@@ -54,7 +54,7 @@ async def stream(
     if isinstance(item, Token):
         # The worker may have run ahead. Those tokens are dropped uncounted, so that the result
         # does not depend on timing.
-        return progress.generation(tokens.array(), "stop_when", logprobs=task.logprobs is not None)
+        return partial.generation(tokens.array(), "stop_when", logprobs=task.logprobs is not None)
     if count or not isinstance(item, Generation):
         return item
 
@@ -63,7 +63,7 @@ async def stream(
         if not any(is_last(token) for token in item.logprobs):
             return item
         whole = replace(
-            progress,
+            partial,
             prompt_token_ids=item.prompt_token_ids,
             prompt_tokens=item.usage.prompt_tokens,
             cached_tokens=item.usage.cached_tokens,

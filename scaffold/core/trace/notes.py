@@ -12,7 +12,7 @@ from typing import Any
 from scaffold.core.base.errors import describe
 from scaffold.core.base.plain import plain
 from scaffold.core.contracts.notes import Note
-from scaffold.core.contracts.request import Path
+from scaffold.core.contracts.request import TreePath
 from scaffold.core.contracts.results import Generation, ScaffoldingOutput
 from scaffold.core.contracts.tasks import CallTask, Task
 from scaffold.core.trace.snapshot import StoredNote, public_fields
@@ -33,7 +33,7 @@ class Notes:
     def of(self, span: Span) -> list[StoredNote]:
         return [self._stored(note, span.path) for note in span.notes]
 
-    def _stored(self, note: Note, owner: Path) -> StoredNote:
+    def _stored(self, note: Note, owner: TreePath) -> StoredNote:
         samples: list[dict[str, Any]] = []
         places: dict[object, int] = {}
 
@@ -67,7 +67,7 @@ class Notes:
             stored["samples"] = plain(samples, lenient=True)
         return stored
 
-    def _sample(self, sample: Sample, path: Path | None) -> dict[str, Any]:
+    def _sample(self, sample: Sample, path: TreePath | None) -> dict[str, Any]:
         fields: dict[str, Any] = {"path": path}
         if isinstance(sample, BaseException):
             fields["error"] = describe(sample)
@@ -80,7 +80,7 @@ class Notes:
             fields |= {"answer": sample.answer, "score": sample.score}
         return {name: value for name, value in fields.items() if value is not None}
 
-    def _origin(self, sample: Sample, owner: Path, before: int) -> Path | None:
+    def _origin(self, sample: Sample, owner: TreePath, before: int) -> TreePath | None:
         """The outermost span below the note's that ended with the sample, or with its original."""
         found = [path for each in _identities(sample) for path in self._origins.get(each, ())]
         found = [path for path in dict.fromkeys(found) if path and path != owner]
@@ -93,7 +93,7 @@ class Notes:
         return text if source is None else {"$text": source}
 
     @cached_property
-    def _origins(self) -> dict[int, list[Path]]:
+    def _origins(self) -> dict[int, list[TreePath]]:
         origins = defaultdict(list)
         for span in self._spans:
             if isinstance(outcome := span.error or span.result, Sample):
@@ -102,8 +102,8 @@ class Notes:
         return origins
 
     @cached_property
-    def _texts(self) -> dict[str, tuple[Path, str | None]]:
-        texts: dict[str, tuple[Path, str | None]] = {}
+    def _texts(self) -> dict[str, tuple[TreePath, str | None]]:
+        texts: dict[str, tuple[TreePath, str | None]] = {}
         for span in reversed(self._spans):
             if span.task is None or isinstance(span.task, CallTask):  # These are stored shortened.
                 continue

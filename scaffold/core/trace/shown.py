@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from scaffold.core.contracts.request import Path
+from scaffold.core.contracts.request import TreePath
 from scaffold.core.contracts.tokens import TokenArray
 from scaffold.core.trace.confidence import confidence_curve
 from scaffold.core.trace.repeats import PROMPT_IDS, Repeats
@@ -16,7 +16,9 @@ _TURN = frozenset({"role", "name", "content", "reasoning_content", "tool_calls"}
 _CALL = frozenset({"id", "function", "name", "arguments"})
 
 
-def shown(prompt: Any, nodes: Sequence[Node], tokens: Mapping[Path, TokenArray]) -> dict[str, Any]:
+def shown(
+    prompt: Any, nodes: Sequence[Node], tokens: Mapping[TreePath, TokenArray]
+) -> dict[str, Any]:
     """`nodes` starts with the root, and has each generator before the nodes below it."""
     repeats, kept = Repeats(), []
     for at, node in enumerate(nodes):

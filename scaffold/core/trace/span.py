@@ -4,7 +4,7 @@ from time import monotonic
 from typing import Any, Literal
 
 from scaffold.core.contracts.notes import Note
-from scaffold.core.contracts.request import Path
+from scaffold.core.contracts.request import TreePath
 from scaffold.core.contracts.results import NO_USAGE, Usage
 from scaffold.core.contracts.tasks import Tag, Task
 
@@ -19,7 +19,7 @@ class Span:
         "replayed", "started", "ended", "notes",
     )  # fmt: skip
 
-    def __init__(self, path: Path, name: str, task: Task[Any] | None = None) -> None:
+    def __init__(self, path: TreePath, name: str, task: Task[Any] | None = None) -> None:
         self.path = path
         self.name = name
         self.task = task

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from time import monotonic
 from typing import Any
 
-from scaffold.core.contracts.request import Path
+from scaffold.core.contracts.request import TreePath
 from scaffold.core.contracts.tasks import Task, tag_name
 from scaffold.core.trace.notebook import notebook_html
 from scaffold.core.trace.span import Span, Status
@@ -31,7 +31,7 @@ class Trace(Span):
 
     __slots__ = ("children",)
 
-    def __init__(self, path: Path, name: str, task: Task[Any] | None = None) -> None:
+    def __init__(self, path: TreePath, name: str, task: Task[Any] | None = None) -> None:
         Span.__init__(self, path, name, task)
         self.children: list[Trace] = []
 

@@ -21,7 +21,7 @@ from typing import Any
 from scaffold.core.base import loop
 from scaffold.core.base.errors import CostLimitReached
 from scaffold.core.base.plain import NotJson, plain
-from scaffold.core.contracts.progress import Progress, current_progress
+from scaffold.core.contracts.partial import PartialGeneration, current_partial
 from scaffold.core.contracts.results import NO_USAGE, Generation, Reward, Score, Usage
 from scaffold.core.contracts.tasks import (
     GenerationTask,
@@ -121,13 +121,13 @@ class Pool:
         self._store.put(key, {"result": dumped, "checkpoints": dict(checkpoints)})
 
     async def _pay(self, key: str, task: Any, worker: Worker) -> Any:
-        progress = current_progress.get() or Progress()
-        current_progress.set(progress)
+        partial = current_partial.get() or PartialGeneration()
+        current_partial.set(partial)
         await start_worker(worker)
         checkpoints = await self._checkpoints.of(worker, insist=False)
         result = await self._ask(task, worker)
         if type(result) is _RESULTS[type(task)]:
-            usage = progress.usage if result.usage is NO_USAGE else result.usage
+            usage = partial.usage if result.usage is NO_USAGE else result.usage
             counted = usage.model_copy(update={"calls": usage.calls or 1})
             result = result.model_copy(update={"usage": counted})
             self._keep(key, result, checkpoints)
@@ -142,7 +142,7 @@ class Pool:
     def paying(self, task: Any, outcome: Callable[[], Any]) -> AbstractAsyncContextManager[None]:
         if self._meter is None:
             return nullcontext()
-        return self._meter.paying(task, current_progress.get() or Progress(), outcome)
+        return self._meter.paying(task, current_partial.get() or PartialGeneration(), outcome)
 
     def _forget(self, key: str) -> None:
         job = self._jobs.pop(key)

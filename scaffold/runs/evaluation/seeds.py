@@ -13,7 +13,7 @@ from typing import Any
 
 from scaffold.controllers.base.relay import relay, wrap_branch
 from scaffold.core.contracts.controller import Steps
-from scaffold.core.contracts.request import Path, task_seed
+from scaffold.core.contracts.request import TreePath, task_seed
 from scaffold.core.contracts.tasks import GenerationTask, with_derived_seed
 
 
@@ -26,7 +26,7 @@ def with_shared_seeds(
     """
     numbers = itertools.count()
 
-    def seeded(work: Any, path: Path) -> Any:
+    def seeded(work: Any, path: TreePath) -> Any:
         if isinstance(work, GenerationTask) and work.seed is None:
             own = given[path[1]] if path[1] < len(given) else task_seed(seed, request, path)
             return with_derived_seed(work, own)
@@ -34,7 +34,7 @@ def with_shared_seeds(
             work, lambda steps: relay(steps, lambda inner, place: seeded(inner, path + place))
         )
 
-    def numbered(work: Any, place: Path) -> Any:
+    def numbered(work: Any, place: TreePath) -> Any:
         if isinstance(work, GenerationTask):
             return seeded(work, (0, next(numbers), 0, 0))
         return seeded(work, (0, next(numbers))) if inspect.isgenerator(work) else work

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from typing import Any, NamedTuple, cast
 
-from scaffold.core.contracts.request import Path
+from scaffold.core.contracts.request import TreePath
 from scaffold.core.contracts.tokens import TokenArray
 from scaffold.core.journal.columns import load_tokens
 from scaffold.core.journal.records import End, Record, Start, TaskEnd
@@ -17,7 +17,7 @@ class Attempt(NamedTuple):
     start: Start
     nodes: list[Node]
 
-    def tokens(self) -> dict[Path, TokenArray]:
+    def tokens(self) -> dict[TreePath, TokenArray]:
         """Those of each task that kept its log-probabilities."""
         found = {}
         for node in self.nodes:
@@ -35,7 +35,7 @@ def attempts(records: list[Record]) -> Iterator[Attempt]:
     """
     starts = {record["attempt"]: record for record in records if record["type"] == "start"}
     ends = {record["attempt"]: record for record in records if record["type"] == "end"}
-    lines: dict[str, dict[Path, TaskEnd]] = {attempt: {} for attempt in starts}
+    lines: dict[str, dict[TreePath, TaskEnd]] = {attempt: {} for attempt in starts}
     for record in records:
         if record["type"] == "task":
             lines.setdefault(record["attempt"], {})[tuple(record["path"])] = record
@@ -44,7 +44,7 @@ def attempts(records: list[Record]) -> Iterator[Attempt]:
         alike.setdefault((start["controller"], start["settings"].get("seed")), []).append(start)
     for series in alike.values():
         kept: list[Attempt] = []
-        so_far: dict[Path, TaskEnd] = {}
+        so_far: dict[TreePath, TaskEnd] = {}
         first_time = None  # A resumed request keeps its place in the list.
         for start in series:
             first_time = first_time or start["time"]
@@ -61,7 +61,7 @@ def attempts(records: list[Record]) -> Iterator[Attempt]:
         yield from kept
 
 
-def whole(tasks: Mapping[Path, Node], node: Node, name: str) -> Any:
+def whole(tasks: Mapping[TreePath, Node], node: Node, name: str) -> Any:
     """A field of the node's task, with the start that it repeats. None if a part is lost."""
     value: Any = node.get("task", {}).get(name)
     seen = set()
@@ -106,7 +106,7 @@ def _lost(nodes: list[Node]) -> set[object]:
     }
 
 
-def _mend_repeats(nodes: list[Node], lines: Mapping[str, Mapping[Path, TaskEnd]]) -> None:
+def _mend_repeats(nodes: list[Node], lines: Mapping[str, Mapping[TreePath, TaskEnd]]) -> None:
     """A replayed line may repeat a task whose place in this tree another task has taken."""
     writers = {_path(node): node.get("attempt") for node in nodes}
     for node in nodes:
@@ -118,16 +118,16 @@ def _mend_repeats(nodes: list[Node], lines: Mapping[str, Mapping[Path, TaskEnd]]
                 node["repeats"] = {k: v for k, v in node["repeats"].items() if k != name}
 
 
-def _finished(end: End, lines: Mapping[str, Mapping[Path, TaskEnd]]) -> list[Node]:
+def _finished(end: End, lines: Mapping[str, Mapping[TreePath, TaskEnd]]) -> list[Node]:
     return [
         cast(Node, {**lines.get(node.get("attempt", ""), {}).get(_path(node), {}), **node})
         for node in end["nodes"]
     ]
 
 
-def _unfinished(controller: str, tasks: Mapping[Path, TaskEnd]) -> list[Node]:
+def _unfinished(controller: str, tasks: Mapping[TreePath, TaskEnd]) -> list[Node]:
     """A tree for a request that has no end record: its tasks, and the branches that they imply."""
-    nodes: dict[Path, Node] = {}
+    nodes: dict[TreePath, Node] = {}
     for path in {leaf[:depth] for leaf in tasks for depth in range(0, len(leaf), 2)} | {()}:
         name = "branch" if path else controller
         nodes[path] = Node(path=list(path), name=name, status="running", started=0, ended=None)
@@ -135,5 +135,5 @@ def _unfinished(controller: str, tasks: Mapping[Path, TaskEnd]) -> list[Node]:
     return [nodes[path] for path in sorted(nodes)]
 
 
-def _path(node: Node) -> Path:
+def _path(node: Node) -> TreePath:
     return tuple(node["path"])

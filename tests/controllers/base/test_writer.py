@@ -21,7 +21,7 @@ from scaffold.controllers import (
     SelfConfidence,
     TreeOfThoughts,
 )
-from scaffold.core.contracts.progress import Progress
+from scaffold.core.contracts.partial import PartialGeneration
 from scaffold.core.contracts.text import StopScanner
 from scaffold.core.contracts.tokens import TokenArray
 from scaffold.testing import run_scripted
@@ -52,7 +52,7 @@ class Reciter(Worker):
                 tokens += scanner.push(Token(text=text, logprob=-1.0))
         tokens += scanner.flush()
         reason = "stop" if scanner.stopped or len(kept) == len(texts) else "length"
-        return Progress().generation(tokens, reason, logprobs=True)
+        return PartialGeneration().generation(tokens, reason, logprobs=True)
 
 
 def write(method, worker, journal=None, **fields):

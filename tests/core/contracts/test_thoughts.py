@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from scaffold.core.contracts.progress import Progress
+from scaffold.core.contracts.partial import PartialGeneration
 from scaffold.core.contracts.thoughts import (
     HARMONY,
     MISTRAL,
@@ -56,8 +56,8 @@ def test_thoughts_under_any_chunking_wherever_the_prefix_or_the_sample_ends(open
         pieces = [opening, *thought, closing, *answer]
         start, end = sorted(rng.choices(range(len(pieces) + 1), k=2))
         prefix, raw_text = "".join(pieces[:start]), "".join(pieces[start:end])
-        progress = Progress(open_thought=open_thought("assistant\n" + prefix))
-        result = progress.generation(tokenise(rng, raw_text), "length", logprobs=False)
+        partial = PartialGeneration(open_thought=open_thought("assistant\n" + prefix))
+        result = partial.generation(tokenise(rng, raw_text), "length", logprobs=False)
         closed_at = len(thought) + 1
         if end == 0 or start > closed_at:
             expected = None, raw_text

@@ -6,7 +6,7 @@ import tracemalloc
 
 import pytest
 
-from benchmarks.long_traces import METHODS, Scripted, run
+from benchmarks.overhead.long_traces import METHODS, Scripted, run
 from scaffold import Generation, Token, Worker
 from scaffold.core.contracts.tokens import TokenArray
 from scaffold.core.journal.hashes import Hashes

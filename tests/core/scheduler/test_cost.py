@@ -14,7 +14,7 @@ from scaffold import (
     Worker,
 )
 from scaffold.controllers import MajorityVote, Sample
-from scaffold.core.contracts.progress import current_progress
+from scaffold.core.contracts.partial import current_partial
 from scaffold.core.scheduler.cost import format_cost
 from scaffold.workers import FunctionWorker
 
@@ -73,8 +73,8 @@ def test_uncounted_text_counts_against_the_limit():
 def test_a_cancelled_call_is_charged_for_what_it_had_used():
     class Endless(Worker):
         async def run_task(self, task):
-            progress = current_progress.get()
-            progress.prompt_tokens, progress.completion_tokens = 10, 100
+            partial = current_partial.get()
+            partial.prompt_tokens, partial.completion_tokens = 10, 100
             await asyncio.Event().wait()
 
     with ScaffoldingLlm(once, Endless(), prices=PRICES, max_cost=1, timeout=0.05) as llm:

@@ -12,7 +12,7 @@ from scaffold.workers.engine.cpu import model as cpu_model
 from scaffold.workers.engine.cpu.attention import CpuKernel
 from scaffold.workers.engine.cpu.linear import OneDnnLinear, PanelLinear
 from scaffold.workers.engine.cpu.step import NativeModel
-from scaffold.workers.engine.model.attention import PlainKernel, Scoring
+from scaffold.workers.engine.model.attention import PlainKernel, SoftmaxSettings
 from scaffold.workers.engine.model.plan import make_plan
 from scaffold.workers.engine.scheduling.admission import Admission
 from scaffold.workers.engine.scheduling.batcher import Batcher
@@ -54,14 +54,16 @@ def test_attention(kernels, dtype, heads, key_heads, size, value_size, window, s
         k: torch.zeros(65 * PAGE, key_heads, size + value_size, dtype=dtype)
         for k in (PlainKernel, CpuKernel)
     }
-    scoring = Scoring(2 * size**-0.5, softcap, torch.randn(heads).to(dtype) if sinks else None)
+    softmax = SoftmaxSettings(
+        2 * size**-0.5, softcap, torch.randn(heads).to(dtype) if sinks else None
+    )
 
     def forward(batch):
         shapes = [(heads, size), (key_heads, size), (key_heads, value_size)]
         states = [torch.randn(h, len(batch.tokens), d).to(dtype).transpose(0, 1) for h, d in shapes]
         plain, tuned = (
             kernel(make_plan(batch, window, kernel.tile(heads // key_heads)), pool.device)(
-                *states, pool, scoring
+                *states, pool, softmax
             )
             for kernel, pool in pools.items()
         )
@@ -73,7 +75,7 @@ def test_attention(kernels, dtype, heads, key_heads, size, value_size, window, s
     for _ in range(8):
         for sequence, _ in batcher.step()[1]:
             sequence.tokens.append(rng.randrange(3))
-            sequence.answered += 1
+            sequence.num_output_tokens += 1
     assert len(batcher.running) == 24
     by_head = pools[PlainKernel].unflatten(0, (-1, PAGE)).transpose(1, 2)
     assert torch.equal(by_head[1:].flatten(), pools[CpuKernel][PAGE:].flatten())

@@ -34,7 +34,7 @@ def logits_of(model, steps=5):
             for sequence, row in reads:
                 rows.append(logits[row].clone().float())
                 sequence.tokens.append(pick.randrange(256))
-                sequence.answered += 1
+                sequence.num_output_tokens += 1
     return torch.stack(rows)
 
 

@@ -9,7 +9,7 @@ from scaffold.workers.engine.model.paged import PagedModel
 from scaffold.workers.engine.model.twin import make_twin
 from scaffold.workers.engine.scheduling.admission import Admission
 from scaffold.workers.engine.scheduling.batcher import Batcher
-from scaffold.workers.engine.scheduling.sequence import Read, Unsupported
+from scaffold.workers.engine.scheduling.sequence import LogitRow, Unsupported
 from tests.engine.model.test_architectures import warnings
 from tests.engine.support import generate, random_ids, tiny_worker
 from tests.models import tiny_model
@@ -42,7 +42,7 @@ class Spoilt:
         for index, (sequence, _) in enumerate(reads):
             if self._is_chosen(sequence):
                 rows[index] = rows[index][torch.randperm(len(rows[index]))]
-        return torch.stack(rows), [Read(each, row) for row, (each, _) in enumerate(reads)]
+        return torch.stack(rows), [LogitRow(each, row) for row, (each, _) in enumerate(reads)]
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
@@ -60,8 +60,8 @@ def test_large_biases_in_half_precision(dtype, entries, caplog):
 
 FAULTS = {
     "the repeat": lambda sequence: sequence.id == 3,
-    "first tokens": lambda sequence: sequence.answered == 0,
-    "one row": lambda sequence: (sequence.id, sequence.answered) == (1, 2),
+    "first tokens": lambda sequence: sequence.num_output_tokens == 0,
+    "one row": lambda sequence: (sequence.id, sequence.num_output_tokens) == (1, 2),
 }
 
 

@@ -33,10 +33,10 @@ def assert_computes(decoder, model):
     rows, slots = list(range(len(IDS))), list(range(PAGE, PAGE + len(IDS)))
     batch = Batch(IDS, rows, slots, [Span(0, len(IDS), array("i", slots))])
 
-    def attend(query, key, value, window, scoring):
+    def attend(query, key, value, window, softmax):
         kernel = PlainKernel(make_plan(batch, window, PlainKernel.tile(2)), query.device)
         pool = torch.zeros(slots[-1] + 1, key.shape[1], 2 * key.shape[2])
-        return kernel(query, key, value, pool, scoring)
+        return kernel(query, key, value, pool, softmax)
 
     got = decoder(torch.tensor(IDS), torch.tensor(rows), torch.tensor(rows[3:]), attend)
     expected = model(torch.tensor([IDS])).logits[0, 3:]

@@ -5,11 +5,11 @@ import random
 import pytest
 
 from scaffold import GenerationTask
-from scaffold.core.contracts.progress import Progress
+from scaffold.core.contracts.partial import PartialGeneration
 from scaffold.core.contracts.text import TextScanner
 from scaffold.workers.engine.messages import Submit
 from scaffold.workers.engine.requests.jobs import GenerationJob
-from scaffold.workers.engine.requests.spelling import Speller
+from scaffold.workers.engine.requests.token_bytes import Speller
 from scaffold.workers.engine.sampling.sources import Sampling, Source
 from scaffold.workers.engine.scheduling.sequence import Sequence
 
@@ -34,7 +34,7 @@ def generate(pieces, stops, ends_with_eos):
         Speller(Pieces(pieces)),
         eos=frozenset([EOS]),
         scanner=TextScanner(stops) if stops else None,
-        progress=Progress([0], 1),
+        partial=PartialGeneration([0], 1),
     )
     streamed = ""
     for token in tokens:

@@ -5,7 +5,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from scaffold import ConfigError
-from scaffold.workers.engine.requests.spelling import Spelling
+from scaffold.workers.engine.requests.token_bytes import TokenBytes
 from tests.engine.support import EOS, generate, say, tiny_worker
 from tests.models import CHAT_TEMPLATE, SMOL, byte_tokenizer
 
@@ -48,7 +48,7 @@ def test_leading_spaces_and_byte_tokens_are_spelled_exactly():
 def test_added_pieces_go_through_the_decoder():
     tokenizer = piece_tokenizer()
     tokenizer.add_tokens(["▁▁▁▁"])
-    assert Spelling(tokenizer)[len(tokenizer) - 1] == b"    "
+    assert TokenBytes(tokenizer)[len(tokenizer) - 1] == b"    "
 
 
 def test_a_prefix_after_token_ids_gains_no_space():
@@ -73,10 +73,10 @@ def test_only_whole_characters_come_out(script, prompt, chunks):
 
 def test_a_real_vocabulary_is_spelled_as_its_tokenizer_decodes_it():
     tokenizer = AutoTokenizer.from_pretrained(SMOL)
-    spelling = Spelling(tokenizer)
+    token_bytes = TokenBytes(tokenizer)
     ids = range(0, len(tokenizer), 3)
-    assert [spelling.texts[i] for i in ids] == tokenizer.batch_decode([[i] for i in ids])
-    assert spelling[len(tokenizer) + 5] == b""
+    assert [token_bytes.texts[i] for i in ids] == tokenizer.batch_decode([[i] for i in ids])
+    assert token_bytes[len(tokenizer) + 5] == b""
 
 
 @pytest.mark.parametrize("end", [EOS, 258])

@@ -24,7 +24,7 @@ class Model:
         assert batch.tokens
         self.rows.append(len(batch.tokens))
         batch.tokens[: len(batch.fed or ())] = batch.fed or ()
-        self.pool |= dict(zip(batch.writes, batch.tokens, strict=True))
+        self.pool |= dict(zip(batch.slot_mapping, batch.tokens, strict=True))
         self.pool.pop(DISCARD_SLOT, None)
         self.plan = plan = self.planner.plan(batch, Tile(rows=5, keys=20))
         seen_by_part = []
@@ -56,18 +56,21 @@ def step(batcher, lengths, pick=lambda sequence: 0):
     """Run one step, check what each row saw, and return the sequences that got a token."""
     texts, reads = batcher.step()
     for sequence, row in reads:
-        assert texts[row] == sequence.tokens[: sequence.wanted + 1][-batcher.forward.window :]
-        sequence.answered += 1
-        if sequence.answered == lengths[sequence]:
+        assert (
+            texts[row]
+            == sequence.tokens[: sequence.first_logit_position + 1][-batcher.forward.window :]
+        )
+        sequence.num_output_tokens += 1
+        if sequence.num_output_tokens == lengths[sequence]:
             batcher.remove(sequence)
-        elif sequence.wanted == len(sequence.tokens):
+        elif sequence.first_logit_position == len(sequence.tokens):
             sequence.tokens.append(pick(sequence))
     return [sequence for sequence, _ in reads]
 
 
 def finish(batcher, lengths, **options):
     steps = []
-    while any(batcher.load()):
+    while any(batcher.occupancy()):
         steps.append(step(batcher, lengths, **options))
     return steps
 
@@ -135,13 +138,13 @@ def test_every_row_sees_its_own_text_when_steps_are_scheduled_ahead(seed):
         seen, reads = (batcher.step_ahead(feed) if drawn else batcher.step()) or ([], [])
         for sequence, text, token in drawn:
             if sequence in live:
-                assert text == sequence.tokens[: sequence.wanted + 1][-window:]
-                sequence.answered += 1
-                if sequence.wanted == len(sequence.tokens):
+                assert text == sequence.tokens[: sequence.first_logit_position + 1][-window:]
+                sequence.num_output_tokens += 1
+                if sequence.first_logit_position == len(sequence.tokens):
                     sequence.tokens.append(token)
-                if sequence.answered == sequence.limit:
+                if sequence.num_output_tokens == sequence.limit:
                     assert sequence not in dict(reads)  # No step is wasted on a known end.
-                if sequence.answered == sequence.limit or rng.random() < 0.02:
+                if sequence.num_output_tokens == sequence.limit or rng.random() < 0.02:
                     end(sequence)
         drawn = [(sequence, seen[row], rng.randrange(3)) for sequence, row in reads]
         batcher.tree.check()
@@ -151,7 +154,11 @@ def test_every_row_sees_its_own_text_when_steps_are_scheduled_ahead(seed):
 def test_samples_share_a_row_for_as_long_as_they_draw_the_same_tokens():
     batcher = make()
     samples = [add(batcher, [1, 2]) for _ in range(3)]
-    finish(batcher, dict.fromkeys(samples, 4), pick=lambda s: s.answered > 1 and s is samples[0])
+    finish(
+        batcher,
+        dict.fromkeys(samples, 4),
+        pick=lambda s: s.num_output_tokens > 1 and s is samples[0],
+    )
     assert batcher.forward.rows == [2, 1, 2, 2]
 
 
@@ -164,7 +171,7 @@ def test_64_samples_hold_one_copy_of_a_long_prompt_and_read_it_together():
         pass
     for index, sample in enumerate(samples):
         sample.tokens.append(index)
-        sample.answered += 1
+        sample.num_output_tokens += 1
     batcher.step()
     assert [len(batch.tokens) for batch in batches] == [512] * 7 + [416, 64]
     assert batcher.tree.held_pages == 4000 // PAGE + 64
@@ -217,7 +224,7 @@ def test_a_sequence_that_fills_the_pool_runs_though_others_cut_its_path_into_pie
         finish(batcher, {add(batcher, [*text[:length], -1]): 1})
     sequence = add(batcher, text)
     finish(batcher, {sequence: 1})
-    assert sequence.answered == 1
+    assert sequence.num_output_tokens == 1
 
 
 def steps_under_load(count, fails):
@@ -225,7 +232,7 @@ def steps_under_load(count, fails):
     batcher, sizes = make(pages=10_000, size=8), []
     batcher.forward = lambda batch: len(batch.tokens)
     for index in range(count):
-        while sum(batcher.load()[:2]) < 16:
+        while sum(batcher.occupancy()[:2]) < 16:
             add(batcher, [len(batcher.admission.waiting), index])
         _, reads = batcher.step()
         if fails(index, len(reads)):

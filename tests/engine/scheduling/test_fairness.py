@@ -52,7 +52,7 @@ def test_a_stream_of_small_requests_never_takes_a_votes_last_seat():
     for group in range(2, 100):
         add_group(batcher, lengths, group, samples=1, new=5)
         step(batcher, lengths, own_token)
-    assert sum(each.answered for each in vote) >= 40
+    assert sum(each.num_output_tokens for each in vote) >= 40
 
 
 @pytest.mark.parametrize("size", [16, 24, 64])

@@ -9,7 +9,7 @@ from itertools import pairwise
 
 import pytest
 
-from benchmarks.rate_limit import fixed_window, token_bucket
+from benchmarks.overhead.rate_limit import fixed_window, token_bucket
 from scaffold import ConfigError, GenerationTask, Usage, WorkerError
 from scaffold.workers import OpenAIWorker
 from scaffold.workers.remote.errors import Transient

@@ -36,7 +36,7 @@ class Operand(Structure):
         return 16 + -(-inputs // 64) * 64
 
 
-_TABLES = "positions writes rows keys parts bounds blocks"
+_TABLES = "positions slot_mapping rows keys parts bounds blocks"
 
 
 class Plan(Structure):

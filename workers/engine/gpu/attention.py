@@ -10,7 +10,7 @@ from triton import cdiv, next_power_of_2
 
 from scaffold.workers.engine.gpu import kernels
 from scaffold.workers.engine.gpu.tiles import attention_tiles
-from scaffold.workers.engine.model.attention import Scoring
+from scaffold.workers.engine.model.attention import SoftmaxSettings
 from scaffold.workers.engine.model.plan import Ints, Plan, Tile
 from scaffold.workers.engine.scheduling.sequence import Unsupported
 
@@ -49,11 +49,11 @@ class TableKernel:
     blocks: int  # How many to expect. Any number is served.
 
     def __call__(
-        self, query: Tensor, key: Tensor, value: Tensor, pool: Tensor, scoring: Scoring
+        self, query: Tensor, key: Tensor, value: Tensor, pool: Tensor, softmax: SoftmaxSettings
     ) -> Tensor:
         # Most models' are contiguous already. Strides as arguments would compile more variants.
         self.store(key.contiguous(), value.contiguous(), pool)
-        return self.attend(query.contiguous(), pool, scoring)
+        return self.attend(query.contiguous(), pool, softmax)
 
     def store(self, key: Tensor, value: Tensor, pool: Tensor) -> None:
         rows, key_heads, size = key.shape
@@ -62,10 +62,10 @@ class TableKernel:
                 self.table, self.first, key, value, pool, **_shape(pool, size), num_warps=1
             )
 
-    def attend(self, query: Tensor, pool: Tensor, scoring: Scoring) -> Tensor:
+    def attend(self, query: Tensor, pool: Tensor, softmax: SoftmaxSettings) -> Tensor:
         """The step's own keys and values must be in the pool."""
         (rows, heads, key_size), key_heads = query.shape, pool.shape[1]
-        sinks = scoring.sinks
+        sinks = softmax.sinks
         if sinks is not None and sinks.shape != (heads,):  # It would be read out of bounds.
             raise Unsupported("its attention sinks are not one for each head")
         shape = _shape(pool, key_size)
@@ -82,9 +82,9 @@ class TableKernel:
                 programs = min(self.blocks, cdiv(_PROGRAMS, key_heads * pieces))
                 kernels.attend[programs, key_heads, pieces](
                     *(*plan, query, pool, partials, lses),
-                    float(scoring.scale),
+                    float(softmax.scale),
                     self.window or _NO_WINDOW,
-                    SOFTCAP=float(scoring.softcap),
+                    SOFTCAP=float(softmax.softcap),
                     GROUP=group,
                     ABOVE=above,
                     **shape,

@@ -14,7 +14,7 @@ from triton import cdiv, next_power_of_2
 from scaffold.workers.engine.gpu import layer_kernels
 from scaffold.workers.engine.gpu.attention import TableKernel
 from scaffold.workers.engine.gpu.graphs import GraphedModel
-from scaffold.workers.engine.model.attention import Scoring
+from scaffold.workers.engine.model.attention import SoftmaxSettings
 from scaffold.workers.engine.model.decoder import Activation, Decoder, DecoderLayer, Norm
 from scaffold.workers.engine.model.paged import Attend
 
@@ -42,7 +42,7 @@ class FusedModel(GraphedModel):
             for layer, kernel, pool in zip(decoder.layers, kernels, self.pools, strict=True):
                 qkv = layer.qkv(add_and_norm(hidden, addend, scale, layer.attention_norm))
                 query = rotate_and_store(decoder, layer, qkv, turns, kernel, pool)
-                attended = kernel.attend(query, pool, Scoring(layer.scale))
+                attended = kernel.attend(query, pool, SoftmaxSettings(layer.scale))
                 addend, scale = layer.out(attended.flatten(1)), decoder.residual_scale
                 gate_up = layer.gate_up(add_and_norm(hidden, addend, scale, layer.mlp_norm))
                 addend = layer.down(gate(gate_up, decoder.activation))

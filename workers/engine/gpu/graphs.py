@@ -20,7 +20,7 @@ from scaffold.core.base.loop import logger
 from scaffold.workers.engine.gpu.attention import TableKernel, TritonKernel, pack, sections
 from scaffold.workers.engine.gpu.capture import Capture, Work, capturing
 from scaffold.workers.engine.gpu.kernels import SECTIONS
-from scaffold.workers.engine.model.attention import Scoring
+from scaffold.workers.engine.model.attention import SoftmaxSettings
 from scaffold.workers.engine.model.paged import PagedModel
 from scaffold.workers.engine.model.plan import ROOM, Planner
 from scaffold.workers.engine.scheduling.batch import Batch, Span
@@ -130,10 +130,10 @@ class GraphedModel(PagedModel):
         layers = zip(kernels, self.pools, strict=True)
 
         def attend(
-            query: Tensor, key: Tensor, value: Tensor, window: int, scoring: Scoring
+            query: Tensor, key: Tensor, value: Tensor, window: int, softmax: SoftmaxSettings
         ) -> Tensor:
             kernel, pool = next(layers)
-            return kernel(query, key, value, pool, scoring)
+            return kernel(query, key, value, pool, softmax)
 
         return self.forward(tokens, positions, outputs, attend)
 
@@ -165,11 +165,11 @@ class GraphedModel(PagedModel):
     def _probe(self, rows: int, length: int) -> Batch:
         """Texts of `length` tokens. They may use any slots, since the pool holds nothing yet."""
         known = self.twin.get_input_embeddings().weight.shape[0]
-        batch = Batch(outputs=list(range(rows)), writes=list(range(PAGE, PAGE + rows)))
+        batch = Batch(outputs=list(range(rows)), slot_mapping=list(range(PAGE, PAGE + rows)))
         batch.tokens = [(row + length) % known for row in range(rows)]
         batch.positions = [row % length for row in range(rows)]
         for row in range(0, rows, length):
-            slots = array("i", batch.writes[row : row + length])
+            slots = array("i", batch.slot_mapping[row : row + length])
             batch.spans.append(Span(row, row + len(slots), slots))
         return batch
 
@@ -181,7 +181,7 @@ def _padded(batch: Batch, rows: int, outputs: int) -> Batch:
         batch,
         tokens=batch.tokens + [0] * extra,
         positions=batch.positions + [0] * extra,
-        writes=batch.writes + [DISCARD_SLOT] * extra,
+        slot_mapping=batch.slot_mapping + [DISCARD_SLOT] * extra,
         outputs=batch.outputs + [0] * (outputs - len(batch.outputs)),
     )
 

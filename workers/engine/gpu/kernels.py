@@ -13,7 +13,7 @@ import triton.language as tl
 
 from scaffold.workers.engine.scheduling.prefix_tree import ZERO_SLOT
 
-SECTIONS = ("positions", "writes", "blocks", "rows", "keys", "parts", "bounds")
+SECTIONS = ("positions", "slot_mapping", "blocks", "rows", "keys", "parts", "bounds")
 _POSITIONS, _WRITES, _BLOCKS, _ROWS, _KEYS, _PARTS, _BOUNDS = map(tl.constexpr, range(7))
 _BLOCK_FIELDS = tl.constexpr(5)
 _ZERO_SLOT = tl.constexpr(ZERO_SLOT)

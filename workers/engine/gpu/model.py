@@ -11,7 +11,7 @@ from scaffold.workers.engine.gpu.capture import HostReads
 from scaffold.workers.engine.gpu.experts import use_grouped_experts
 from scaffold.workers.engine.gpu.fused import FusedModel
 from scaffold.workers.engine.gpu.graphs import GraphedModel
-from scaffold.workers.engine.model.attention import Scoring
+from scaffold.workers.engine.model.attention import SoftmaxSettings
 from scaffold.workers.engine.model.families import join_projections, read_decoder
 from scaffold.workers.engine.model.paged import PagedModel
 from scaffold.workers.engine.model.twin import make_twin
@@ -40,7 +40,9 @@ def why_no_graphs(model: PagedModel) -> str | None:
     if reason := _why_not_plain(model.twin):
         return reason
 
-    def skip(query: Tensor, key: Tensor, value: Tensor, window: int, scoring: Scoring) -> Tensor:
+    def skip(
+        query: Tensor, key: Tensor, value: Tensor, window: int, softmax: SoftmaxSettings
+    ) -> Tensor:
         return value.new_zeros(*query.shape[:2], value.shape[2])
 
     two = torch.arange(2, device=model.device)

@@ -15,7 +15,7 @@ _HIDDEN = -1e30
 
 
 @dataclass(frozen=True)
-class Scoring:
+class SoftmaxSettings:
     """How a layer turns products into weights. `sinks` has a logit for each head."""
 
     scale: float
@@ -33,7 +33,7 @@ class Kernel(Protocol):
         """The blocks to plan when `group` query heads share a key head."""
 
     def __call__(
-        self, query: Tensor, key: Tensor, value: Tensor, pool: Tensor, scoring: Scoring
+        self, query: Tensor, key: Tensor, value: Tensor, pool: Tensor, softmax: SoftmaxSettings
     ) -> Tensor:
         """Store the keys and values in the pool, then attend.
 
@@ -46,7 +46,7 @@ class PlainKernel:
     """Runs anywhere. Blocks of about the same shape are padded into one batched product."""
 
     def __init__(self, plan: Plan, device: torch.device) -> None:
-        self._writes = _to_device(plan.writes, device)
+        self._slot_mapping = _to_device(plan.slot_mapping, device)
         shapes = np.stack([_round_up(plan.blocks[:, 1], 1), _round_up(plan.blocks[:, 3], 32)], 1)
         places = np.zeros(len(plan.rows) + 1, np.int32)  # Of each part among the padded results.
         self._buckets = []
@@ -77,16 +77,16 @@ class PlainKernel:
         return Tile(rows=128, keys=1024)
 
     def __call__(
-        self, query: Tensor, key: Tensor, value: Tensor, pool: Tensor, scoring: Scoring
+        self, query: Tensor, key: Tensor, value: Tensor, pool: Tensor, softmax: SoftmaxSettings
     ) -> Tensor:
-        pool.index_copy_(0, self._writes, torch.cat([key, value], -1).to(pool.dtype))
-        scaled = query.float() * scoring.scale
-        results = [_attend(scaled, pool, *bucket, scoring.softcap) for bucket in self._buckets]
+        pool.index_copy_(0, self._slot_mapping, torch.cat([key, value], -1).to(pool.dtype))
+        scaled = query.float() * softmax.scale
+        results = [_attend(scaled, pool, *bucket, softmax.softcap) for bucket in self._buckets]
         outputs = torch.cat([output for output, _ in results])[self._merged]
         weights = torch.cat([lse for _, lse in results])[self._merged]
         weights.masked_fill_(self._repeated, -torch.inf)
-        if scoring.sinks is not None:
-            weights = torch.cat([weights, scoring.sinks.float().expand(len(query), 1, -1)], 1)
+        if softmax.sinks is not None:
+            weights = torch.cat([weights, softmax.sinks.float().expand(len(query), 1, -1)], 1)
         weights = weights.softmax(1)[:, : outputs.shape[1], :, None]
         return (outputs * weights).sum(1).to(query.dtype)
 

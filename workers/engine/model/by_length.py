@@ -6,7 +6,7 @@ the prefix cache and goes to the slower runner. Every other text keeps the fast 
 
 from torch import Tensor
 
-from scaffold.workers.engine.scheduling.sequence import Read, Runner, Sequence
+from scaffold.workers.engine.scheduling.sequence import LogitRow, Occupancy, Runner, Sequence
 
 
 class ByLength:
@@ -26,18 +26,18 @@ class ByLength:
     def remove(self, sequence: Sequence) -> None:
         self._runner_of(sequence).remove(sequence)
 
-    def step(self) -> tuple[Tensor, list[Read]]:
+    def step(self) -> tuple[Tensor, list[LogitRow]]:
         other = self._long if self._last is self._short else self._short
-        if any(other.load()[:2]):
+        if (busy := other.occupancy()).running or busy.waiting:
             self._last = other
         return self._last.step()
 
     def recover(self, out_of_memory: bool) -> list[Sequence]:
         return self._last.recover(out_of_memory)
 
-    def load(self) -> tuple[int, int, int]:
-        running, waiting, pages = map(sum, zip(self._short.load(), self._long.load(), strict=True))
-        return running, waiting, pages
+    def occupancy(self) -> Occupancy:
+        both = zip(self._short.occupancy(), self._long.occupancy(), strict=True)
+        return Occupancy(*map(sum, both))
 
     def _runner_of(self, sequence: Sequence) -> Runner:
         return self._long if sequence.prompt_length > self._stated else self._short

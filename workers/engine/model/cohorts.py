@@ -13,7 +13,7 @@ from torch import Tensor
 
 from scaffold.workers.engine.model.rope import Stretch
 from scaffold.workers.engine.scheduling.admission import Admission
-from scaffold.workers.engine.scheduling.sequence import Read, Sequence, Unsupported
+from scaffold.workers.engine.scheduling.sequence import LogitRow, Occupancy, Sequence, Unsupported
 
 # Who may share a cohort: it depends on whether the model honours padding, and on whether its
 # cache can select rows.
@@ -29,7 +29,7 @@ class _Cohort:
     cache: Any = None
 
 
-class CohortRunner:
+class ModelCacheRunner:
     """A text that outgrows `short_context` is computed afresh: LongRoPE then changes every key."""
 
     def __init__(
@@ -57,11 +57,11 @@ class CohortRunner:
         if not self._cohorts and not self._admission.waiting:
             self._admission.relax()
 
-    def step(self) -> tuple[Tensor, list[Read]]:
+    def step(self) -> tuple[Tensor, list[LogitRow]]:
         self._admission.count_step()
         self._admit()
         logits: list[Tensor] = []
-        reads: list[Read] = []
+        reads: list[LogitRow] = []
         for cohort in dict.fromkeys(self._cohorts.values()):
             done = sum(map(len, logits))
             if cohort.mask is not None and cohort.mask.shape[1] == self._short_context:
@@ -71,7 +71,7 @@ class CohortRunner:
             each = rows.shape[1]
             logits.append(rows.flatten(0, 1))
             for sequence, row in cohort.rows.items():
-                reads += [Read(sequence, done + row * each + index) for index in range(each)]
+                reads += [LogitRow(sequence, done + row * each + index) for index in range(each)]
         return torch.cat(logits), reads
 
     def recover(self, out_of_memory: bool) -> list[Sequence]:
@@ -85,8 +85,8 @@ class CohortRunner:
         self._admission.halve_batch(len(sequences))
         return []
 
-    def load(self) -> tuple[int, int, int]:
-        return len(self._cohorts), len(self._admission.waiting), 0
+    def occupancy(self) -> Occupancy:
+        return Occupancy(len(self._cohorts), len(self._admission.waiting), 0)
 
     def _admit(self) -> None:
         limit, claim = self._admission.limit, self._admission.claim()
@@ -160,4 +160,4 @@ class CohortRunner:
 
 
 def _outputs(sequence: Sequence) -> int:
-    return len(sequence.tokens) - sequence.wanted
+    return len(sequence.tokens) - sequence.first_logit_position

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import gelu, linear, silu
 
-from scaffold.workers.engine.model.attention import Scoring
+from scaffold.workers.engine.model.attention import SoftmaxSettings
 from scaffold.workers.engine.model.paged import Attend
 
 Activation = Literal["silu", "gelu_tanh"]
@@ -112,7 +112,7 @@ class Decoder:
         turns = self.rope.turns(positions)
         for layer in self.layers:
             states = self.split_heads(layer, layer.qkv(layer.attention_norm(hidden)), turns)
-            attended = attend(*states, layer.window, Scoring(layer.scale))
+            attended = attend(*states, layer.window, SoftmaxSettings(layer.scale))
             hidden = hidden + layer.out(attended.flatten(1)) * self.residual_scale
             gated = gate(layer.gate_up(layer.mlp_norm(hidden)), self.activation)
             hidden = hidden + layer.down(gated) * self.residual_scale

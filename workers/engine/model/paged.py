@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from transformers import AttentionInterface
 
-from scaffold.workers.engine.model.attention import Kernel, Scoring
+from scaffold.workers.engine.model.attention import Kernel, SoftmaxSettings
 from scaffold.workers.engine.model.plan import Planner
 from scaffold.workers.engine.model.twin import set_attention
 from scaffold.workers.engine.scheduling.batch import Batch
@@ -48,7 +48,7 @@ class Attend(Protocol):
     """Stands in for each attention of one forward pass, in order. Shapes are as in `Kernel`."""
 
     def __call__(
-        self, query: Tensor, key: Tensor, value: Tensor, window: int, scoring: Scoring
+        self, query: Tensor, key: Tensor, value: Tensor, window: int, softmax: SoftmaxSettings
     ) -> Tensor: ...
 
 
@@ -80,14 +80,14 @@ class PagedModel:
         layers = zip(self.layers, self.pools, strict=True)
 
         def attend(
-            query: Tensor, key: Tensor, value: Tensor, window: int, scoring: Scoring
+            query: Tensor, key: Tensor, value: Tensor, window: int, softmax: SoftmaxSettings
         ) -> Tensor:
             layer, pool = next(layers)
             kind = layer.kind
             if kind not in kernels:
                 plan = self._planners[kind].plan(batch, self.kernel.tile(layer.group))
                 kernels[kind] = self.kernel(plan, layer.device)
-            return kernels[kind](query, key, value, pool, scoring)
+            return kernels[kind](query, key, value, pool, softmax)
 
         # Some models cannot be asked for no logits at all.
         inputs = [batch.tokens, batch.positions, batch.outputs or [0]]
@@ -112,7 +112,7 @@ class PagedModel:
         layers = []
 
         def note(
-            query: Tensor, key: Tensor, value: Tensor, window: int, scoring: Scoring
+            query: Tensor, key: Tensor, value: Tensor, window: int, softmax: SoftmaxSettings
         ) -> Tensor:
             (rows, heads, size), key_heads, value_size = query.shape, key.shape[1], value.shape[2]
             shape = (key_heads, heads // key_heads, size + value_size)
@@ -161,8 +161,8 @@ def _attention(
             raise Unsupported(f"its attention takes {name}")
     scale = query.shape[-1] ** -0.5 if scaling is None else scaling
     query, key, value = (states[0].transpose(0, 1) for states in (query, key, value))
-    scoring = Scoring(scale, softcap or 0.0, s_aux)
-    return scaffold_attend(query, key, value, sliding_window or 0, scoring)[None], None
+    softmax = SoftmaxSettings(scale, softcap or 0.0, s_aux)
+    return scaffold_attend(query, key, value, sliding_window or 0, softmax)[None], None
 
 
 AttentionInterface.register(_NAME, _attention)

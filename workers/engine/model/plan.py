@@ -38,7 +38,7 @@ class Tile(NamedTuple):
 @dataclass(frozen=True)
 class Plan:
     positions: Ints  # Of each row. A row sees the keys at and before its position.
-    writes: Ints  # The slot for each row's key and value.
+    slot_mapping: Ints  # The slot for each row's key and value.
     window: int  # A row sees only this many of them, if it is not 0.
     # For each block: first part, parts, first key, keys, and the first key's position.
     blocks: Ints
@@ -70,8 +70,8 @@ class Planner:
         if follows:
             plan, last = self._plan, self._last_blocks
             plan.positions[:rows] += 1
-            plan.writes[:] = batch.writes
-            plan.keys[plan.blocks[last, 2] + plan.blocks[last, 3]] = plan.writes[:rows]
+            plan.slot_mapping[:] = batch.slot_mapping
+            plan.keys[plan.blocks[last, 2] + plan.blocks[last, 3]] = plan.slot_mapping[:rows]
             plan.blocks[last, 3] += 1
             self._room -= 1
         else:
@@ -127,7 +127,7 @@ def make_plan(batch: Batch, window: int, tile: Tile, room: int = 0) -> Plan:
     np.cumsum(np.bincount(part_rows, minlength=len(positions)), out=bounds[1:])
     return Plan(
         positions=np.array(positions, np.int32),
-        writes=np.array(batch.writes, np.int32),
+        slot_mapping=np.array(batch.slot_mapping, np.int32),
         window=window,
         blocks=np.array(blocks, np.int32),
         rows=part_rows,

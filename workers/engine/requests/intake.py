@@ -7,7 +7,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from scaffold.core.base.errors import ConfigError
-from scaffold.core.contracts.progress import Progress
+from scaffold.core.contracts.partial import PartialGeneration
 from scaffold.core.contracts.tasks import GenerationTask, ScoreTask, with_defaults
 from scaffold.core.contracts.text import TextScanner
 from scaffold.core.contracts.tools import json_schema_of
@@ -15,7 +15,7 @@ from scaffold.workers.engine.messages import Submit
 from scaffold.workers.engine.model.lengths import Limits
 from scaffold.workers.engine.requests.jobs import GenerationJob, Job, ScoreJob
 from scaffold.workers.engine.requests.prompts import Prompts, Rendered
-from scaffold.workers.engine.requests.spelling import Speller, Spelling
+from scaffold.workers.engine.requests.token_bytes import Speller, TokenBytes
 from scaffold.workers.engine.sampling.sampler import Suppressed
 from scaffold.workers.engine.sampling.sources import Sampling, Source
 from scaffold.workers.engine.scheduling.sequence import Sequence
@@ -42,7 +42,7 @@ class Intake:
         names = ("suppress_tokens", "begin_suppress_tokens")
         self.suppressed = Suppressed(*(_ids(getattr(stated, name, None)) for name in names))
         self._eos = _ids(getattr(stated, "eos_token_id", None)) | _ids(tokenizer.eos_token_id)
-        self._spelling = Spelling(tokenizer)
+        self._token_bytes = TokenBytes(tokenizer)
         self._last: tuple[object, Rendered] | None = None
 
     def job(self, command: Submit) -> Job:
@@ -75,10 +75,10 @@ class Intake:
             command,
             sequence,
             source,
-            Speller(self._spelling),
+            Speller(self._token_bytes),
             eos=frozenset() if task.ignore_eos else self._eos,
             scanner=TextScanner(prompt.place.marks.stops(task.stop)) if task.stop else None,
-            progress=Progress(
+            partial=PartialGeneration(
                 ids, len(ids), open_thought=prompt.place.opened, left_out=prompt.left_out
             ),
             finish=None if plan is None else plan.finish,
@@ -120,7 +120,7 @@ class Intake:
         source = Source(
             Sampling(logprobs=task.logprobs or 0), sequence.tokens, forced=deque(targets)
         )
-        return ScoreJob(command, sequence, source, Speller(self._spelling))
+        return ScoreJob(command, sequence, source, Speller(self._token_bytes))
 
     def _prefix_length(self, task: GenerationTask, plan: Any, ids: list[int]) -> int:
         """How many of the last ids spell the prefix. Its first may have merged with the prompt."""

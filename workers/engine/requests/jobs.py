@@ -10,13 +10,13 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
 from scaffold.core.base.errors import ConfigError
-from scaffold.core.contracts.progress import Progress
+from scaffold.core.contracts.partial import PartialGeneration
 from scaffold.core.contracts.results import FinishReason, Generation, Score, Usage
 from scaffold.core.contracts.text import TextScanner
 from scaffold.core.contracts.tokens import TokenArray
 from scaffold.workers.engine.messages import Event, Submit
-from scaffold.workers.engine.requests.spelling import Speller
-from scaffold.workers.engine.sampling.sampler import Drawn
+from scaffold.workers.engine.requests.token_bytes import Speller
+from scaffold.workers.engine.sampling.sampler import SampledTokens
 from scaffold.workers.engine.sampling.sources import Source
 from scaffold.workers.engine.scheduling.sequence import Sequence
 
@@ -29,7 +29,7 @@ class _Alternatives:
     def __init__(self) -> None:
         self._ids, self._logprobs, self._places = array("i"), array("d"), 0
 
-    def add(self, drawn: Drawn, read: int, count: int) -> None:
+    def add(self, drawn: SampledTokens, read: int, count: int) -> None:
         self._ids.frombytes(drawn.top_ids[read, :count].tobytes())
         self._logprobs.frombytes(drawn.top_logprobs[read, :count].tobytes())
         self._places += 1
@@ -54,7 +54,7 @@ class GenerationJob:
     speller: Speller
     eos: frozenset[int]
     scanner: TextScanner | None
-    progress: Progress
+    partial: PartialGeneration
     finish: Callable[[Generation], Generation] | None = None
     too_long: str | None = None
     is_over: bool = False
@@ -62,10 +62,10 @@ class GenerationJob:
     _logprobs: "array[float]" = field(default_factory=lambda: array("d"))
     _top: _Alternatives = field(default_factory=_Alternatives)
 
-    def take(self, token: int, drawn: Drawn, read: int) -> Event | None:
+    def take(self, token: int, drawn: SampledTokens, read: int) -> Event | None:
         sequence, source, scanner, texts = self.sequence, self.source, self.scanner, self._texts
         sequence.tokens.append(token)
-        sequence.answered = count = sequence.answered + 1
+        sequence.num_output_tokens = count = sequence.num_output_tokens + 1
         if (alternatives := source.sampling.logprobs) is not None:
             self._logprobs.append(drawn.logprobs[read])
             if alternatives:
@@ -97,10 +97,10 @@ class GenerationJob:
             self._result("stop" if ended else "length") if last else None,
         )
 
-    def _begun(self) -> Progress:
-        self.progress.cached_tokens = self.sequence.cached_tokens
-        self.progress.time_to_first_token = time.monotonic() - self.command.time
-        return replace(self.progress, completion_tokens=1)
+    def _begun(self) -> PartialGeneration:
+        self.partial.cached_tokens = self.sequence.cached_tokens
+        self.partial.time_to_first_token = time.monotonic() - self.command.time
+        return replace(self.partial, completion_tokens=1)
 
     def _tokens(self, start: int) -> TokenArray:
         """Those that are safe to show, from this one on."""
@@ -115,7 +115,7 @@ class GenerationJob:
         if reason == "length" and self.too_long is not None:
             return ConfigError(self.too_long)
         logprobs = self.source.sampling.logprobs is not None
-        result = self.progress.generation(self._tokens(0), reason, logprobs=logprobs)
+        result = self.partial.generation(self._tokens(0), reason, logprobs=logprobs)
         return result if self.finish is None else self.finish(result)
 
 
@@ -130,14 +130,14 @@ class ScoreJob:
     _logprobs: "array[float]" = field(default_factory=lambda: array("d"))
     _top: _Alternatives = field(default_factory=_Alternatives)
 
-    def take(self, token: int, drawn: Drawn, read: int) -> Event | None:
+    def take(self, token: int, drawn: SampledTokens, read: int) -> Event | None:
         sequence, left = self.sequence, self.source.forced
         assert left is not None
         self._ids.append(left.popleft())
         self._logprobs.append(drawn.logprobs[read])
         if alternatives := self.source.sampling.logprobs:
             self._top.add(drawn, read, alternatives)
-        sequence.answered += 1
+        sequence.num_output_tokens += 1
         if left:
             return None
         texts = list(map(self.speller.add, self._ids))

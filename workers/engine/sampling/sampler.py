@@ -26,7 +26,7 @@ _CPU_SCORES = 800_000  # So many floats stay in the processor's cache.
 _GREEDY_BELOW = 1e-5
 
 
-class Drawn(NamedTuple):
+class SampledTokens(NamedTuple):
     """A step's results, by read. The last three hold only for rows that asked for them."""
 
     tokens: list[int]  # -1 where the logits held no finite choice.
@@ -48,11 +48,11 @@ class Drawing:
         tokens = self._packed[:, 0].clamp(min=0)
         return tokens[reads if isinstance(reads, slice) else send(np.array(reads), tokens.device)]
 
-    def wait(self) -> Drawn:
+    def wait(self) -> SampledTokens:
         packed = self._download.wait()
         floats = packed.view(np.float32)[:, 1::2].astype(np.float64)
         logprobs = floats[:, :1].ravel().tolist()
-        return Drawn(packed[:, 0].tolist(), logprobs, packed[:, 2::2], floats[:, 1:])
+        return SampledTokens(packed[:, 0].tolist(), logprobs, packed[:, 2::2], floats[:, 1:])
 
 
 class Suppressed(NamedTuple):

@@ -26,7 +26,7 @@ class Batch:
 
     tokens: list[int] = field(default_factory=list)
     positions: list[int] = field(default_factory=list)
-    writes: list[int] = field(default_factory=list)  # The slot for each row's key and value.
+    slot_mapping: list[int] = field(default_factory=list)  # The slot for each row's key and value.
     spans: list[Span] = field(default_factory=list)
     outputs: list[int] = field(default_factory=list)  # The rows whose logits are wanted.
     fed: "Tensor | None" = None  # Replaces the first `tokens`, which only the device knows yet.

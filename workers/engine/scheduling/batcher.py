@@ -18,7 +18,7 @@ from scaffold.workers.engine.scheduling.admission import Admission
 from scaffold.workers.engine.scheduling.batch import Batch, Span
 from scaffold.workers.engine.scheduling.lanes import Lanes
 from scaffold.workers.engine.scheduling.prefix_tree import DISCARD_SLOT, PAGE, Cursor, PrefixTree
-from scaffold.workers.engine.scheduling.sequence import Feed, Read, Sequence
+from scaffold.workers.engine.scheduling.sequence import Feed, LogitRow, Occupancy, Sequence
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -37,7 +37,7 @@ class Batcher:
         self.computed_prompt_tokens = 0
         self._lanes = Lanes({})
         self._batch = Batch()
-        self._reads: list[Read] = []
+        self._reads: list[LogitRow] = []
 
     def add(self, sequence: Sequence) -> None:
         self.admission.add(sequence)
@@ -49,11 +49,11 @@ class Batcher:
         if not self.running and not self.admission.waiting:  # Memory may be back next time.
             self.admission.relax()
 
-    def step(self) -> "tuple[Tensor, list[Read]]":
+    def step(self) -> "tuple[Tensor, list[LogitRow]]":
         self._schedule_all(None)
         return self.forward(self._batch), self._reads
 
-    def step_ahead(self, feed: Feed) -> "tuple[Tensor, list[Read]] | None":
+    def step_ahead(self, feed: Feed) -> "tuple[Tensor, list[LogitRow]] | None":
         """Like `step`, while the last step's tokens are pending. None if nothing can run yet."""
         self._schedule_all(feed)
         return (self.forward(self._batch), self._reads) if self._batch.tokens else None
@@ -76,8 +76,8 @@ class Batcher:
             self.admission.halve_batch(len(sequences))
         return []
 
-    def load(self) -> tuple[int, int, int]:
-        return len(self.running), len(self.admission.waiting), self.tree.held_pages
+    def occupancy(self) -> Occupancy:
+        return Occupancy(len(self.running), len(self.admission.waiting), self.tree.held_pages)
 
     def _schedule_all(self, feed: Feed | None) -> None:
         self.admission.count_step()
@@ -135,9 +135,13 @@ class Batcher:
         for sequence, cursor in self.running.items():
             if cursor.left_at is None and self._steps_left(sequence) > 0:
                 stored, known = len(cursor.slots), len(sequence.tokens)
-                if ahead and stored == known == self._wanted(sequence):
+                if ahead and stored == known == self._first_logit_position(sequence):
                     by_text[sequence] = [sequence]
-                elif not ahead and sequence.answered and stored == known - 1 == sequence.wanted:
+                elif (
+                    not ahead
+                    and sequence.num_output_tokens
+                    and stored == known - 1 == sequence.first_logit_position
+                ):
                     by_text.setdefault((cursor.slots[-1], sequence.tokens[-1]), []).append(sequence)
         return [alike[0] for alike in by_text.values() if len(alike) == 1]
 
@@ -150,11 +154,11 @@ class Batcher:
         self._lanes = Lanes(members, min(map(self._steps_left, members), default=0))
         return self._lanes
 
-    def _wanted(self, sequence: Sequence) -> int:
-        return sequence.wanted + self._pending.get(sequence, 0)
+    def _first_logit_position(self, sequence: Sequence) -> int:
+        return sequence.first_logit_position + self._pending.get(sequence, 0)
 
     def _steps_left(self, sequence: Sequence) -> int:
-        return sequence.limit - sequence.answered - self._pending.get(sequence, 0)
+        return sequence.limit - sequence.num_output_tokens - self._pending.get(sequence, 0)
 
     def _release(self, sequence: Sequence) -> None:
         self.tree.release(self.running.pop(sequence), sequence.tokens)
@@ -174,7 +178,7 @@ class Batcher:
 
     def _cursor_if_room(self, sequence: Sequence) -> Cursor | None:
         cursor = self.tree.cursor()
-        self.tree.follow(cursor, sequence.tokens, sequence.wanted)
+        self.tree.follow(cursor, sequence.tokens, sequence.first_logit_position)
         needed = -(-(len(sequence.tokens) - len(cursor.slots)) // PAGE)
         # A page to spare for each who runs, or the newcomer would soon be preempted.
         if self.running and needed + len(self.running) > self.tree.available_pages:
@@ -201,7 +205,11 @@ class Batcher:
 
     def _schedule(self, sequence: Sequence) -> bool:
         """Add the sequence's next tokens to the batch. False if there is no page for them."""
-        cursor, tokens, wanted = self.running[sequence], sequence.tokens, self._wanted(sequence)
+        cursor, tokens, wanted = (
+            self.running[sequence],
+            sequence.tokens,
+            self._first_logit_position(sequence),
+        )
         if wanted == len(tokens):  # Its next token is pending, or it needs no more.
             return True
         self.tree.follow(cursor, tokens, wanted)
@@ -222,7 +230,7 @@ class Batcher:
         return True
 
     def _add_rows(self, sequence: Sequence, slots: "array[int]", start: int, new: int) -> None:
-        batch, wanted = self._batch, self._wanted(sequence)
+        batch, wanted = self._batch, self._first_logit_position(sequence)
         if self._reads is self._lanes.reads:  # The lanes keep their own lists for the next step.
             self._reads, batch.spans = self._reads.copy(), batch.spans.copy()
         first_row = len(batch.tokens)
@@ -232,17 +240,17 @@ class Batcher:
             if row == len(batch.tokens):
                 batch.tokens.append(sequence.tokens[position])
                 batch.positions.append(position)
-                batch.writes.append(slot if position >= new else DISCARD_SLOT)
+                batch.slot_mapping.append(slot if position >= new else DISCARD_SLOT)
                 if position < sequence.prompt_length:
                     self._prefill_left -= 1
                     self.computed_prompt_tokens += 1
-                    sequence.prefilled += not sequence.answered
+                    sequence.prefilled += not sequence.num_output_tokens
                 elif position < len(sequence.tokens) - 1:
                     self._prefill_left -= 1
             if position >= wanted:
                 output = self._output_of_row.setdefault(row, len(batch.outputs))
                 if output == len(batch.outputs):
                     batch.outputs.append(row)
-                self._reads.append(Read(sequence, output))
+                self._reads.append(LogitRow(sequence, output))
         if len(batch.tokens) > first_row:
             batch.spans.append(Span(first_row, len(batch.tokens), slots))

@@ -18,21 +18,21 @@ class Sequence:
     prompt_length: int
     limit: int = sys.maxsize  # The most tokens that it may be given after the prompt.
     group: int = 0  # Sequences with one number take their turn together. See `Admission`.
-    answered: int = 0  # Tokens after the prompt that were sampled or scored.
+    num_output_tokens: int = 0  # Those after the prompt that were sampled or scored.
     prefilled: int = 0  # Prompt tokens that were computed for this sequence, not found cached.
 
     @property
-    def wanted(self) -> int:
+    def first_logit_position(self) -> int:
         """The first position whose logits are still needed. So are those of all later ones."""
-        return self.prompt_length + self.answered - 1
+        return self.prompt_length + self.num_output_tokens - 1
 
     @property
     def cached_tokens(self) -> int:
         return max(0, self.prompt_length - self.prefilled)
 
 
-class Read(NamedTuple):
-    """The row of a step's logits that predicts a sequence's next unanswered token."""
+class LogitRow(NamedTuple):
+    """The row of a step's logits that predicts a sequence's next token."""
 
     sequence: Sequence
     row: int
@@ -40,6 +40,12 @@ class Read(NamedTuple):
 
 Feed = Callable[[list[int] | slice], "Tensor"]
 """Gives the tokens that are being drawn for some of the last step's reads, still on the device."""
+
+
+class Occupancy(NamedTuple):
+    running: int
+    waiting: int
+    held_pages: int
 
 
 class Unsupported(Exception):
@@ -56,7 +62,7 @@ class Runner(Protocol):
 
     def remove(self, sequence: Sequence) -> None: ...
 
-    def step(self) -> "tuple[Tensor, list[Read]]":
+    def step(self) -> "tuple[Tensor, list[LogitRow]]":
         """The logits last until the next step. A scored sequence may have several reads.
 
         A step that reads what the last one read returns the same list.
@@ -65,5 +71,4 @@ class Runner(Protocol):
     def recover(self, out_of_memory: bool) -> list[Sequence]:
         """Empty the cache after a fault. Return the sequences that were dropped, not requeued."""
 
-    def load(self) -> tuple[int, int, int]:
-        """Running sequences, waiting sequences and held pages."""
+    def occupancy(self) -> Occupancy: ...

@@ -8,7 +8,7 @@ from typing import Any, Protocol
 
 from scaffold.core.base.errors import WorkerError
 from scaffold.core.base.loop import get_loop
-from scaffold.core.contracts.progress import Progress, current_progress
+from scaffold.core.contracts.partial import PartialGeneration, current_partial
 from scaffold.workers.engine.messages import (
     Cancel,
     Command,
@@ -36,7 +36,7 @@ class Link(Protocol):
 @dataclass(slots=True)
 class _Waiter:
     items: asyncio.Queue[Any]
-    progress: Progress
+    partial: PartialGeneration
 
 
 class Client:
@@ -61,7 +61,9 @@ class Client:
             raise WorkerError(self._gone)
         id = next(self._ids)
         command = make(id)
-        waiter = self._waiters[id] = _Waiter(asyncio.Queue(), current_progress.get() or Progress())
+        waiter = self._waiters[id] = _Waiter(
+            asyncio.Queue(), current_partial.get() or PartialGeneration()
+        )
         self._send(command)
         try:
             while id in self._waiters or not waiter.items.empty():
@@ -103,14 +105,14 @@ class Client:
             self.stats = report.stats
         for id, count in report.counts.items():
             if id in self._waiters:
-                self._waiters[id].progress.completion_tokens = count
+                self._waiters[id].partial.completion_tokens = count
         for event in report.events:
             waiter = self._waiters.get(event.id)
             if waiter is None:
                 continue
-            if event.progress is not None:
-                for name in Progress.__slots__:
-                    setattr(waiter.progress, name, getattr(event.progress, name))
+            if event.partial is not None:
+                for name in PartialGeneration.__slots__:
+                    setattr(waiter.partial, name, getattr(event.partial, name))
             for token in event.tokens:
                 waiter.items.put_nowait(token)
             if event.outcome is not None:

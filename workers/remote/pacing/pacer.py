@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from scaffold.core.base.errors import WorkerError
-from scaffold.core.contracts.progress import estimated_prompt
+from scaffold.core.contracts.partial import estimated_prompt
 from scaffold.core.contracts.results import Usage
 from scaffold.core.contracts.tasks import GenerationTask, Task
 from scaffold.workers.remote.errors import Transient

@@ -6,7 +6,7 @@ measure of it: a chunk may hold many tokens, and a hidden thought has no chunks 
 output is estimated from how long it ran, at the speed of the replies that were counted.
 """
 
-from scaffold.core.contracts.progress import Progress, estimated_prompt
+from scaffold.core.contracts.partial import PartialGeneration, estimated_prompt
 from scaffold.core.contracts.tasks import GenerationTask
 from scaffold.workers.remote.reply.reply import Reply
 
@@ -23,9 +23,9 @@ class Bill:
             self._measure = reply
         return reply is self._measure
 
-    def add(self, task: GenerationTask, reply: Reply, progress: Progress) -> None:
+    def add(self, task: GenerationTask, reply: Reply, partial: PartialGeneration) -> None:
         """Add a try that has ended, in any way, to what the task is billed."""
-        used, seconds = progress.usage, reply.seconds
+        used, seconds = partial.usage, reply.seconds
         if reply.is_counted:
             self._tokens += used.completion_tokens
             self._seconds += seconds
@@ -39,4 +39,4 @@ class Bill:
                 "completion_tokens": max(used.completion_tokens, written),
             }
             used = used.model_copy(update=estimates)
-        progress.billed += used
+        partial.billed += used

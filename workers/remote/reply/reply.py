@@ -4,7 +4,7 @@ import json
 from time import monotonic
 
 from scaffold.core.base.surrogates import mend
-from scaffold.core.contracts.progress import Progress
+from scaffold.core.contracts.partial import PartialGeneration
 from scaffold.core.contracts.results import FinishReason, Generation
 from scaffold.core.contracts.tasks import GenerationTask
 from scaffold.core.contracts.text import StopScanner
@@ -53,13 +53,13 @@ class Reply:
         self,
         task: GenerationTask,
         profile: Profile,
-        progress: Progress,
+        partial: PartialGeneration,
         prompt_end: str | None,
     ) -> None:
         self.overrun = self.lacks_logprobs = False
         self._task = task
         self._profile = profile
-        self._progress = progress
+        self._partial = partial
         self._started = monotonic()
         self._scanner = StopScanner(task.stop or ())
         self._limit = own_limit(task, profile)
@@ -73,11 +73,9 @@ class Reply:
         self._unscored = ""  # Text that waits for a token with a log-probability to carry it.
         self._bare_chunks = 0  # Those with part of the answer, before any log-probability.
         self._saw_prompt = prompt_end is not None
-        progress.open_thought = open_thought(
-            task.prefix or "" if prompt_end is None else prompt_end
-        )
-        progress.completion_tokens = progress.reasoning_tokens = 0
-        progress.time_to_first_token = None
+        partial.open_thought = open_thought(task.prefix or "" if prompt_end is None else prompt_end)
+        partial.completion_tokens = partial.reasoning_tokens = 0
+        partial.time_to_first_token = None
         self._marks = THINK
 
     @property
@@ -103,7 +101,7 @@ class Reply:
         )
 
     def use_marks(self, marks: ThoughtMarks) -> None:
-        self._marks = marks_in(self._progress.open_thought) or marks
+        self._marks = marks_in(self._partial.open_thought) or marks
 
     def feed(self, chunk: Json) -> list[Token]:
         """Take a chunk, and return the tokens that may now be shown."""
@@ -117,8 +115,8 @@ class Reply:
                     break
                 self._counted += 1
                 shown += self._scanner.push(token)
-        self._reported = read_usage(chunk, self._progress) or self._reported
-        self._progress.completion_tokens = self._reported or self._counted
+        self._reported = read_usage(chunk, self._partial) or self._reported
+        self._partial.completion_tokens = self._reported or self._counted
         self._tokens.extend(shown)
         return shown
 
@@ -147,8 +145,8 @@ class Reply:
         answer = choice.get("text") or answer
         has_calls = bool(delta.get("tool_calls"))
         text = self._whole_characters(self._with_marks(thought, answer, has_calls))
-        if self._progress.time_to_first_token is None and (text or has_calls):
-            self._progress.time_to_first_token = monotonic() - self._started
+        if self._partial.time_to_first_token is None and (text or has_calls):
+            self._partial.time_to_first_token = monotonic() - self._started
         if self._task.logprobs is None or self.lacks_logprobs:
             return [Token(text=text)] if text or has_calls else []
 
@@ -167,7 +165,7 @@ class Reply:
 
     def _with_marks(self, thought: str, answer: str, has_calls: bool) -> str:
         if thought:
-            if not self._had_thoughts and not self._progress.open_thought:
+            if not self._had_thoughts and not self._partial.open_thought:
                 thought = self._marks.opening + thought
             self._thinking = self._had_thoughts = True
         if self._thinking and (answer or has_calls):
@@ -186,18 +184,18 @@ class Reply:
         if "logprobs" not in (self._task.optional or ()):
             raise Refused("The server ignored logprobs. Use another, or drop it.")
         self.lacks_logprobs = True
-        self._progress.left_out += ("logprobs",)
+        self._partial.left_out += ("logprobs",)
 
     def _result(self) -> Generation:
-        progress, task = self._progress, self._task
-        count = progress.completion_tokens
+        partial, task = self._partial, self._task
+        count = partial.completion_tokens
         calls = self._turn.calls(is_cut=self._finish in _CUT or self._scanner.stopped)
         reason: FinishReason = "stop"
         if self._finish in _CUT and not self._scanner.stopped:
             reason = "length"
         has_logprobs = task.logprobs is not None and not self.lacks_logprobs
-        result = progress.generation(self._tokens.array(), reason, logprobs=has_logprobs)
-        progress.completion_tokens = count  # A chunk may hold several tokens.
+        result = partial.generation(self._tokens.array(), reason, logprobs=has_logprobs)
+        partial.completion_tokens = count  # A chunk may hold several tokens.
 
         reasoning, text = result.reasoning, result.text
         is_json = task.json_schema is not None and text.lstrip().startswith(("{", "[", '"'))
@@ -216,7 +214,7 @@ class Reply:
             reasoning and task.temperature is not None and "temperature" in self._profile.doubtful
         )
         if ignores and "temperature" in (task.optional or ()):
-            progress.left_out += ("temperature",)
+            partial.left_out += ("temperature",)
         ids = result.token_ids
         return result.model_copy(
             update={
@@ -225,8 +223,8 @@ class Reply:
                 "tool_calls": calls,
                 "finish_reason": reason,
                 "token_ids": ids if ids and len(ids) == count else None,
-                "usage": progress.usage,
-                "left_out": progress.left_out,
+                "usage": partial.usage,
+                "left_out": partial.left_out,
                 "provider_fields": self._turn.provider_fields(reasoning),
             }
         )

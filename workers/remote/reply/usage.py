@@ -1,17 +1,17 @@
 """Token counts, from each server's own form of them."""
 
-from scaffold.core.contracts.progress import Progress
+from scaffold.core.contracts.partial import PartialGeneration
 from scaffold.workers.remote.connection import Json
 
 
-def read_usage(chunk: Json, progress: Progress) -> int | None:
+def read_usage(chunk: Json, partial: PartialGeneration) -> int | None:
     """Fill in the counts that the chunk has, and return its count of generated tokens."""
     usage = chunk.get("usage") or (chunk.get("x_groq") or {}).get("usage")
     if not usage:
         if not (timings := chunk.get("timings")):  # llama-server's running count.
             return None
-        progress.cached_tokens = timings.get("cache_n", 0)
-        progress.prompt_tokens = timings.get("prompt_n", 0) + progress.cached_tokens
+        partial.cached_tokens = timings.get("cache_n", 0)
+        partial.prompt_tokens = timings.get("prompt_n", 0) + partial.cached_tokens
         return _first(timings, "predicted_n")
     prompt = _first(usage, "prompt_tokens", "input_tokens")
     written = _first(usage, "completion_tokens", "output_tokens")
@@ -23,9 +23,9 @@ def read_usage(chunk: Json, progress: Progress) -> int | None:
     )
     # Gemini and xAI charge for thoughts, but count them only in the total.
     apart = max(0, _first(usage, "total_tokens") - prompt - written) if prompt else 0
-    progress.prompt_tokens = prompt
-    progress.reasoning_tokens = thought or apart
-    progress.cached_tokens = _first(
+    partial.prompt_tokens = prompt
+    partial.reasoning_tokens = thought or apart
+    partial.cached_tokens = _first(
         usage,
         "prompt_tokens_details.cached_tokens",
         "input_tokens_details.cached_tokens",

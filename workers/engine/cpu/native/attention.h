@@ -12,7 +12,7 @@ typedef struct {
 } Block;
 
 typedef struct {
-    const int32_t *positions, *writes, *rows, *keys, *parts, *bounds;
+    const int32_t *positions, *slot_mapping, *rows, *keys, *parts, *bounds;
     const Block *blocks;
     long window, block_count;
 } Plan;

@@ -99,7 +99,7 @@ static void project_normed(Member *me, const Step *step, const Norm *norm,
 // Sends a row's queries on to attention, and its keys and values into the cache.
 static void split_heads(const Step *step, const Layer *layer, const Attention *job, long row) {
     const Decoder *decoder = step->decoder;
-    const long size = decoder->head_size, slot = job->plan.writes[row];
+    const long size = decoder->head_size, slot = job->plan.slot_mapping[row];
     float *head = step->states + row * step->width;
     for (long nth = 0; nth < job->heads + job->key_heads; nth++, head += size) {
         const int is_key = nth >= job->heads;

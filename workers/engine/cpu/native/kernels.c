@@ -57,7 +57,7 @@ static void attend(Member *me, const void *job) {
     const long heads = attention->key_heads, key = attention->key_size;
     const long value = attention->value_size, width = attention->heads * value;
     SHARE(row, call->rows) for (long head = 0; head < heads; head++) {
-        number *to = cached(attention, attention->plan.writes[row], head);
+        number *to = cached(attention, attention->plan.slot_mapping[row], head);
         memcpy(to, call->keys + (row * heads + head) * key, key * sizeof *to);
         memcpy(to + key, call->values + (row * heads + head) * value, value * sizeof *to);
     }

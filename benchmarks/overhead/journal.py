@@ -10,8 +10,8 @@ import time
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
-from benchmarks import long_traces
-from benchmarks.scheduler import IdleWorker, one_task
+from benchmarks.overhead import long_traces
+from benchmarks.overhead.scheduler import IdleWorker, one_task
 from scaffold import ScaffoldingLlm
 from scaffold.runs.view.page import write_page
 

@@ -9,7 +9,7 @@ from collections import defaultdict
 
 from openai import AsyncOpenAI
 
-from benchmarks.client_server import servers
+from benchmarks.overhead.client_server import servers
 from scaffold import GenerationTask, ScaffoldingLlm, Steps
 from scaffold.workers import OpenAIWorker
 

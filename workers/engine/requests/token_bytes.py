@@ -18,7 +18,7 @@ _BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
 }
 
 
-class Spelling(dict[int, bytes]):
+class TokenBytes(dict[int, bytes]):
     def __init__(self, tokenizer: Any) -> None:
         self._tokenizer = tokenizer
         self._size = len(tokenizer)
@@ -56,27 +56,27 @@ class Spelling(dict[int, bytes]):
 class _Texts(dict[int, str]):
     """Each token's text on its own. Results share these strings."""
 
-    def __init__(self, spelling: Spelling) -> None:
-        self._spelling = spelling
+    def __init__(self, token_bytes: TokenBytes) -> None:
+        self._token_bytes = token_bytes
 
     def __missing__(self, token: int) -> str:
-        self[token] = text = self._spelling[token].decode(errors="replace")
+        self[token] = text = self._token_bytes[token].decode(errors="replace")
         return text
 
 
 class Speller:
     """Decodes one text token by token. A character comes out with its last byte."""
 
-    __slots__ = ("_begun", "_spelling", "_texts")
+    __slots__ = ("_begun", "_texts", "_token_bytes")
 
-    def __init__(self, spelling: Spelling) -> None:
-        self._spelling, self._texts = spelling, spelling.texts
+    def __init__(self, token_bytes: TokenBytes) -> None:
+        self._token_bytes, self._texts = token_bytes, token_bytes.texts
         self._begun = b""
 
     def add(self, token: int) -> str:
         text = self._texts[token]
         if self._begun or "\ufffd" in text:
-            data = self._begun + self._spelling[token]
+            data = self._begun + self._token_bytes[token]
             text, used = codecs.utf_8_decode(data, "replace", False)
             self._begun = data[used:]
         return text

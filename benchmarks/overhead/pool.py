@@ -4,7 +4,7 @@ import argparse
 import statistics
 import time
 
-from benchmarks.client_server import servers
+from benchmarks.overhead.client_server import servers
 from scaffold import Generation, GenerationTask, ScaffoldingLlm, Steps
 from scaffold.workers import OpenAIWorker, WorkerPool
 

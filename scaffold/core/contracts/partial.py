@@ -1,7 +1,7 @@
 """What is known of a generation that has not ended.
 
 A task that is cancelled or cut by `stop_when` never returns its result, yet its tokens count. So
-the scheduler gives each task a `Progress`, which a worker fills in before it lets go.
+the scheduler gives each task a `PartialGeneration`, which a worker fills in before it lets go.
 """
 
 from bisect import bisect_left
@@ -20,7 +20,7 @@ _BYTES_A_TOKEN = 4
 
 
 @dataclass(slots=True)
-class Progress:
+class PartialGeneration:
     """`billed` is what a host charges for all of the task's tries, with estimates for its gaps."""
 
     prompt_token_ids: list[int] | None = None
@@ -72,7 +72,7 @@ class Progress:
         )
 
 
-current_progress: ContextVar[Progress | None] = ContextVar("scaffold_progress", default=None)
+current_partial: ContextVar[PartialGeneration | None] = ContextVar("scaffold_partial", default=None)
 
 
 def estimated_prompt(task: Task[Any]) -> int:

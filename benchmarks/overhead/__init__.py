@@ -1,0 +1,1 @@
+"""What the library itself costs, with a stand-in where the model would be."""

@@ -1,1 +1,4 @@
-"""Prompt files, batch runs, evaluation and reports."""
+"""Work on files of prompts. Start at batch.py, which sends rows through a `ScaffoldingLlm`.
+
+input/ reads the rows, output/ writes the results, evaluation/ grades them, and view/ shows them.
+"""

@@ -1,1 +1,1 @@
-"""Knows nothing of models: errors, the event loop and the logger, and child processes."""
+"""Knows nothing of models: errors, the event loop, and child processes. Each file stands alone."""

@@ -1,1 +1,1 @@
-"""The Responses API: a request becomes a chat, and the answer becomes items and events."""
+"""The Responses API. body.py turns a request into a chat, and reply.py writes the answer."""

@@ -1,1 +1,1 @@
-"""Decides when a request is sent, and when it is sent again."""
+"""Decides when a request is sent, and when it is sent again. Start at pacer.py."""

@@ -2,13 +2,14 @@
 
 import dataclasses
 import json
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from operator import attrgetter
 from typing import Any
 
 from scaffold import ConfigError
-from scaffold.cli.options import Options
+from scaffold.cli.options import Options, parse_settings
 from scaffold.cli.user_code import is_file, own_controller, takes_n
 from scaffold.controllers import Sample, ToolUse, registry
 from scaffold.controllers.base.method import ROLES, nested_in, sampling_of
@@ -74,7 +75,12 @@ def several_methods(options: Options, specs: Iterable[str], widths: Sequence[int
     for name, spec in named.items():
         own = _options_for(name, named, options)
         varies = widths and _takes_width(spec, own.settings)
-        methods += [build_method(own, name, spec, n) for n in (widths if varies else [None])]
+        try:
+            methods += [build_method(own, name, spec, n) for n in (widths if varies else [None])]
+        except ConfigError as error:
+            if advice := _advice_to_name_a_method(options, named, name, str(error)):
+                raise ConfigError(f"{str(error).rstrip('.')}. {advice}") from None
+            raise
     if max(widths, default=1) > 1 and all(method.n is None for method in methods):
         raise ConfigError(
             f"-n cannot be {max(widths)}: each method has no width, or sets its own. "
@@ -155,6 +161,27 @@ def _options_for(name: str, names: Iterable[str], options: Options) -> Options:
     common = [pair for pair in pairs if not pair.startswith(prefixes)]
     own = [pair.removeprefix(f"{name}.") for pair in pairs if pair.startswith(f"{name}.")]
     return dataclasses.replace(options, option=common + own)
+
+
+def _advice_to_name_a_method(
+    options: Options, named: Mapping[str, str], refuser: str, refusal: str
+) -> str | None:
+    """For an option that was given to all the methods, when only some of them take it."""
+
+    def takes(name: str, pair: str) -> bool:
+        try:
+            build_method(dataclasses.replace(options, option=[pair]), name, named[name], None)
+        except ConfigError:
+            return False
+        return True
+
+    for pair in options.option or ():
+        [key] = parse_settings([pair])
+        is_refused = re.search(rf"\b{re.escape(key)}\b", refusal) and not takes(refuser, pair)
+        if is_refused and (takers := [name for name in named if takes(name, pair)]):
+            flags = " ".join(f"-O {name}.{pair}" for name in takers)
+            return f"To give it to {' and '.join(takers)} alone, write {flags}."
+    return None
 
 
 def _takes_width(spec: str, settings: Mapping[str, Any]) -> bool:

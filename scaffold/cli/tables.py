@@ -70,7 +70,8 @@ def _costs(lines: list[Line]) -> Table:
 
 
 def _pass_at_k(lines: list[Line]) -> Table:
-    ks = sorted({k for line in lines for k in line.pass_at_k})
+    largest = {max(line.pass_at_k) for line in lines if line.pass_at_k}
+    ks = sorted({*largest, *(2**power for power in range(max(largest).bit_length()))})
     table = _table("n", *(f"pass@{k}" for k in ks))
     for line in lines:
         if len(line.pass_at_k) > 1:

@@ -9,7 +9,7 @@ from scaffold.core.base.errors import ConfigError
 from scaffold.core.base.scratch import scratch_table
 from scaffold.runs.batch import Totals
 from scaffold.runs.evaluation.report import Difference, Figures, Line
-from scaffold.runs.evaluation.statistics import paired_interval, pass_at_k, wilson_interval
+from scaffold.runs.evaluation.statistics import paired_interval, pass_at_each_k, wilson_interval
 from scaffold.runs.input.columns import value_at
 from scaffold.runs.input.prompts import Prompts, Row
 
@@ -114,9 +114,8 @@ class _Counts:
         if not firsts:
             return {}
         size = max(size for size, counts in firsts.items() if counts.total() == firsts[1].total())
-        ks = sorted({size, *(2**power for power in range(size.bit_length()))})
-        counts = sorted(firsts[size].items())
-        return {
-            k: sum(times * pass_at_k(size, right, k) for right, times in counts) / self.totals.rows
-            for k in ks
-        }
+        sums = [0.0] * size
+        for right, times in sorted(firsts[size].items()):
+            for place, chance in enumerate(pass_at_each_k(size, right)):
+                sums[place] += times * chance
+        return {k: total / self.totals.rows for k, total in enumerate(sums, 1)}

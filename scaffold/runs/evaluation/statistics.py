@@ -1,6 +1,7 @@
 """The estimates and the 95% intervals of a report."""
 
 import math
+from collections.abc import Iterator
 
 _Z = 1.959963984540054
 
@@ -23,9 +24,15 @@ def paired_interval(wins: int, losses: int, pairs: int) -> tuple[float, float]:
     return -_upper_end(losses, wins, pairs), _upper_end(wins, losses, pairs)
 
 
-def pass_at_k(samples: int, right: int, k: int) -> float:
-    """The chance that k of these samples hold a right one. It is unbiased (Chen et al. 2021)."""
-    return 1 - math.comb(samples - right, k) / math.comb(samples, k)
+def pass_at_each_k(samples: int, right: int) -> Iterator[float]:
+    """For k from 1, the chance that k of these samples hold a right one.
+
+    The estimate is unbiased (Chen et al. 2021).
+    """
+    all_wrong = 1.0
+    for left in range(samples, 0, -1):
+        all_wrong *= max(left - right, 0) / left
+        yield 1 - all_wrong
 
 
 def _upper_end(wins: int, losses: int, pairs: int) -> float:

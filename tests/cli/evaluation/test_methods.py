@@ -42,3 +42,17 @@ def test_a_list_of_tags_makes_a_mixture(command, tmp_path):
     options = ("-O", 'inner.worker_tag=["generation", "other"]', "-O", "rounds=2")
     [row] = command("ask", "q", *models, "--method", "aggregate", "-n", 2, *options, "--json").rows
     assert [each["text"] for each in row["candidates"]] == ["one read 1", "two read 1"]
+
+
+@pytest.mark.parametrize("methods", ["vote,aggregate", "aggregate,sample,vote"])
+def test_an_option_that_only_one_method_takes_is_shown_with_its_name(fake, methods):
+    outcome = fake(*EVAL, "--method", methods, "-O", "k=1", "-O", "rounds=2")
+    assert outcome.mistake.endswith("To give it to aggregate alone, write -O aggregate.k=1.")
+    assert "alone" not in fake(*EVAL, "--method", methods, "-O", "colour=red").mistake
+
+
+def test_the_table_of_pass_at_k_has_no_gap_below_a_methods_width(fake):
+    outcome = fake(*EVAL[:-1], "--method", "vote", "-n", "3,5")
+    header, _, three, five = outcome.out[outcome.out.index("pass@1") :].splitlines()[:4]
+    assert header.split() == [f"pass@{k}" for k in range(1, 6)]
+    assert (three.count("%"), five.count("%")) == (3, 5)

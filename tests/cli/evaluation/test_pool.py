@@ -53,7 +53,7 @@ def test_pass_at_k_agrees_with_every_subset_of_the_kept_samples(fake, load):
     samples = load("out/vote-6.samples.jsonl")
     assert all(each["correct"] == (each["answer"] == str(each["row"] + 9)) for each in samples)
     grades = [[each["correct"] for each in samples if each["row"] == row] for row in range(1, 11)]
-    assert list(report["results"][1]["pass_at_k"]) == ["1", "2", "4", "6"]
+    assert list(report["results"][1]["pass_at_k"]) == list("123456")
     for k, estimate in report["results"][1]["pass_at_k"].items():
         passes = [any(some) for row in grades for some in itertools.combinations(row, int(k))]
         assert estimate == pytest.approx(sum(passes) / len(passes))

@@ -110,7 +110,11 @@ class Options:
         str | None, sampling_flag("How long a model thinks: low, medium, high.", metavar="LEVEL")
     ] = None
     seed: Annotated[
-        int | None, sampling_flag("Draw the same samples on every run.", metavar="N")
+        int | None,
+        sampling_flag(
+            "Repeat the random draws. In half precision, another batch can still change a sample.",
+            metavar="N",
+        ),
     ] = None
     token_budget: Annotated[
         int | None, limit_flag("The most tokens a prompt, over all its samples.", min=1)

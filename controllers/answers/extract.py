@@ -14,10 +14,11 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from scaffold.controllers.answers.kinds import Kind, Wanted
+from scaffold.controllers.answers.notation import split_units
 from scaffold.controllers.answers.prose import conclusion
 from scaffold.controllers.answers.scan import DECLINING, TRIES, WINDOW, last, plain
 from scaffold.controllers.answers.statements import hashes, statements
-from scaffold.controllers.answers.values import NUMBER, read_value
+from scaffold.controllers.answers.values import NUMBER, Amount, read_value
 from scaffold.core.contracts.results import Generation
 
 _ANYTHING = Wanted()
@@ -47,9 +48,28 @@ def extract_answer(
     wanted = Wanted.checked(kind, choices)
     was_cut = isinstance(text, Generation) and is_cut(text)
     reply = _own_reply(text.text if isinstance(text, Generation) else text)
-    if stated := _stated(reply, wanted, was_cut=was_cut):
-        return stated.answer
-    return None if was_cut else conclusion(plain(reply), wanted)
+    answer = _answer(reply, wanted, was_cut=was_cut)
+    return None if answer is None else str(answer)
+
+
+def unit_of(answer: str, text: str) -> str:
+    """The unit of an answer that was read from this text. "It is 5 km." has the answer "5"."""
+    if own := split_units(answer)[1].strip():
+        return own
+    reply = _own_reply(text)
+    for wanted in (_ANYTHING, Wanted("number")):
+        if (found := _answer(reply, wanted, was_cut=False)) == answer:
+            return found.unit if isinstance(found, Amount) else ""
+    return ""
+
+
+def _answer(reply: str, wanted: Wanted, *, was_cut: bool) -> str | None:
+    if not (stated := _stated(reply, wanted, was_cut=was_cut)):
+        return None if was_cut else conclusion(plain(reply), wanted)
+    if stated.text.endswith("}") and reply.startswith(stated.text):  # As in `$\boxed{5}$ km`.
+        after = reply[len(stated.text) :].lstrip("$*").removeprefix("\\)")
+        return Amount.between("", stated.answer, after)
+    return stated.answer
 
 
 def is_cut(generation: Generation) -> bool:

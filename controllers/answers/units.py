@@ -3,6 +3,8 @@
 import re
 from collections.abc import Set
 
+from scaffold.controllers.answers.notation import CURRENCY
+
 # One unit to an entry, in all its spellings. A spelling may stand for several units.
 _UNITS = (
     "mm millimeter millimetre, cm centimeter centimetre, m meter metre, km kilometer kilometre kph,"
@@ -17,6 +19,7 @@ _UNITS = (
 )
 _SPELLINGS = [set(unit.split()) for unit in _UNITS.split(",")]
 _WORD = re.compile(r"[a-z]+|\S")
+_NEXT_WORD = re.compile(r"[ /-]?(?!in \S)([a-zA-Z]+\b|[%°€£¥₹])")
 _ENDING = re.compile(r"(?:s{1,2}(?:es?)?|(?<=[hioxz])es?)$")
 # LaTeX, and words that name nothing: `5 in total` is no length.
 _FILLER = re.compile(
@@ -36,6 +39,16 @@ def units_clash(a: str, b: str) -> bool:
     if known_a & known_b:
         return _neither_holds_the_other(known_a, known_b)
     return _neither_holds_the_other(known_a | others_a, known_b | others_b)
+
+
+def unit_between(before: str, after: str) -> str:
+    """The unit that we know in the text on either side of a number, or nothing."""
+    if before.endswith(tuple(CURRENCY)):
+        return before[-1]
+    end = 0
+    while (word := _NEXT_WORD.match(after, end, 60)) and _units(word[1])[0]:
+        end = word.end()
+    return after[:end].strip(" -/")
 
 
 def _neither_holds_the_other(x: Set[object], y: Set[object]) -> bool:

@@ -1,11 +1,13 @@
 """Read what a statement says as the kind of answer that is wanted."""
 
 import re
+from typing import Self
 
 from scaffold.controllers.answers.choices import letter_of, mentioned, read_letter
 from scaffold.controllers.answers.kinds import Wanted
 from scaffold.controllers.answers.notation import CURRENCY, DIGITS, SCALES
 from scaffold.controllers.answers.scan import MATH, WORD, Form, inside, last
+from scaffold.controllers.answers.units import unit_between
 
 _GAP = r"[ \u00a0\u2009\u202f]"
 # `3,75`, `1.234,5`, `0,125` and `12 500`, but not the list `1,2,3` or the point `(3,75)`.
@@ -42,6 +44,18 @@ _OPTION_LABEL = re.compile(
     r"(?:\\text(?:bf)?\{)?(?:\([A-J]\)|[A-J][.):])(?: ?\})?(?:\\?[ ,:])+(?=[-\d$\\])"
 )
 _FUNCTION_WORD = re.compile(r"\b(?:that|is|are|be|we|I|you|it|to)\b")
+
+
+class Amount(str):
+    """A value that was read from prose. Its `unit` stood beside it, and is no part of its text."""
+
+    unit = ""
+
+    @classmethod
+    def between(cls, before: str, value: str, after: str) -> Self:
+        amount = cls(value)
+        amount.unit = unit_between(before, after)
+        return amount
 
 
 def read_value(said: str, form: Form, wanted: Wanted) -> str | None:
@@ -128,13 +142,16 @@ def _opening(said: str, form: Form) -> str | None:
     if "=" in bare and is_working:
         return None
     amount = bare.lstrip("\\" + CURRENCY)
+    currency = bare.removesuffix(amount)
     if not WORD.search(bare):
         number = NUMBER.fullmatch(amount) or NUMBER.fullmatch(bare)
-        return number_text(number) if number and not (math and number["continental"]) else bare
+        if not number or (math and number["continental"]):
+            return bare
+        return Amount.between(currency, number_text(number), "")
     if math:
-        return inside(math)
+        return Amount.between("", inside(math), said[math.end() :])
     if "=" not in bare and (number := NUMBER.match(amount)):
-        return number_text(number)
+        return Amount.between(currency, number_text(number), amount[number.end() :])
     return None if is_working else last_value(clause)
 
 
@@ -151,8 +168,8 @@ def value_at(number: re.Match[str], text: str) -> str:
     """In a formula such as `$x = 2\\sqrt{3}$`, the last digits alone would be a wrong answer."""
     for math in MATH.finditer(text):
         if math.start() <= number.start() < math.end() and (result := result_of(inside(math))):
-            return result
-    return number_text(number)
+            return Amount.between("", result, text[math.end() :])
+    return Amount.between(text[: number.start()], number_text(number), text[number.end() :])
 
 
 def result_of(formula: str) -> str | None:

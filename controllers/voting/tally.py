@@ -5,16 +5,17 @@ call". If "no call" wins, or no sample calls a tool, the text replies' answers d
 replies are prose, their agreement does.
 """
 
-import functools
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from scaffold import CallTask, Generation, ScaffoldingOutput, Steps, note, run_parallel
 from scaffold.controllers.answers import extract_answer, same_answer
 from scaffold.controllers.answers.choices import letter_of, options_in
-from scaffold.controllers.answers.extract import last_statement
+from scaffold.controllers.answers.extract import last_statement, unit_of
 from scaffold.controllers.answers.index import AnswerIndex
+from scaffold.controllers.answers.notation import read_number, tidy
+from scaffold.controllers.answers.units import units_clash
 from scaffold.controllers.base.method import Outcome, Same, conclude, is_whole, output_of, survivors
 from scaffold.controllers.voting.actions import NO_CALL, action_of
 from scaffold.controllers.voting.agreement import agreement
@@ -35,6 +36,7 @@ class Result(NamedTuple):
 class Tally:
     """A text reply joins the first group whose first member has the same answer.
 
+    Equal numbers part where their texts give them different units, as in "It is 5 km."
     If the prompt lists lettered options, an option's text counts as its letter.
     """
 
@@ -43,7 +45,8 @@ class Tally:
     ) -> None:
         self.actions = Poll()
         self.answers = Poll()
-        self.texts = Poll()  # As `answers`, and also those in the text beside a tool call.
+        # As `answers`, but without the units in prose, and with the text beside a tool call too.
+        self.texts = Poll()
         self._extract = extract
         self._same = same
         self._kwargs = kwargs
@@ -54,16 +57,15 @@ class Tally:
         self._replies: list[ScaffoldingOutput] = []  # Those with text and no tool call.
         self._by_text: dict[str, int] = {}
         self._index = AnswerIndex()
+        self._is_our_reader = getattr(extract, "func", extract) is extract_answer
+        self._units: dict[Hashable, dict[Hashable, set[str]]] = {}  # By number, then by group.
 
     def read(self, branch: Steps[Any]) -> Steps[ScaffoldingOutput]:
         """Run a branch and find its answer. With the default `extract`, its own answer stays."""
         output = yield from output_of(branch, self._kwargs.get("json_schema"))
         if self._extract is extract_answer:
             return output
-        is_ours = (
-            isinstance(self._extract, functools.partial) and self._extract.func is extract_answer
-        )
-        answer = self._hinted_answer(output) if is_ours else self._own_answer(output)
+        answer = self._hinted_answer(output) if self._is_our_reader else self._own_answer(output)
         return output.model_copy(update={"answer": answer})
 
     def add(self, outcome: Outcome, weight: Weight = 1) -> Steps[None]:
@@ -85,7 +87,7 @@ class Tally:
             self._by_text[answer] = index
         self.texts.add(index, answer, outcome, weight)
         if is_reply:
-            self.answers.add(index, answer, outcome, weight)
+            self.answers.add(*self._by_unit(index, answer, outcome.text), outcome, weight)
 
     def draw(self, branches: Iterable[Steps[Any]]) -> Steps[list[Outcome]]:
         """Run a wave of samples at once, and count them."""
@@ -213,6 +215,20 @@ class Tally:
         task = CallTask(fn=self._first_match, args=(answer,), data=self._kwargs.get("data"))
         index: int = yield task
         return index
+
+    def _by_unit(self, index: int, answer: Any, text: str) -> tuple[Hashable, Any]:
+        """The key and the name of a reply's group. A number joins none that has another unit."""
+        is_ours = self._is_our_reader and self._same is same_answer and isinstance(answer, str)
+        if not is_ours or (number := read_number(tidy(answer))) is None:
+            return index, answer
+        unit, groups = unit_of(answer, text), self._units.setdefault(number, {})
+        for key, units in groups.items():
+            if not any(units_clash(unit, other) for other in units):
+                units.add(unit)
+                return key, answer
+        key = (index, unit) if index in groups else index
+        groups[key] = {unit}
+        return key, answer if key == index or unit in answer else f"{answer} {unit}"
 
     def _first_match(self, answer: Any) -> int:
         """The first group with the same answer, or the number of groups. It may block."""

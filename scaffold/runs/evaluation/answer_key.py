@@ -10,6 +10,9 @@ from string import ascii_uppercase as LETTERS
 from typing import Any
 
 from scaffold.controllers.answers import extract_answer, kind_of, same_answer
+from scaffold.controllers.answers.extract import unit_of
+from scaffold.controllers.answers.notation import split_units
+from scaffold.controllers.answers.units import units_clash
 from scaffold.core.base.errors import ConfigError
 from scaffold.runs.input.chats import ends_with_reply, with_question
 from scaffold.runs.input.choices import Choices, parsed
@@ -104,7 +107,9 @@ class AnswerKey:
             return False
         if (choices := self._choices(row)) is None:
             spellings = {str(answer), answer if isinstance(answer, str) else json.dumps(answer)}
-            return any(same_answer(each, expected) for each in spellings)
+            is_same = any(same_answer(each, expected) for each in spellings)
+            unit = split_units(expected)[1].strip()
+            return is_same and not (unit and units_clash(unit, unit_of(str(answer), text)))
         if letter := extract_answer(str(answer), choices=choices.texts):
             return letter == expected
         # The user's template may have asked for the option's number.

@@ -149,3 +149,10 @@ def test_a_chat_that_ends_with_its_answer_is_refused(fake):
 )
 def test_the_interval_matches_newcombe_1998(successes, trials, interval):
     assert wilson_interval(successes, trials) == pytest.approx(interval, abs=5e-5)
+
+
+def test_a_unit_in_prose_counts_where_the_answer_has_one(fake, save, load):
+    expected = ["5", "5 km", "5 kilometers", "5 cm"]
+    save([{"question": "say So the rope is 5 km long.", "answer": each} for each in expected])
+    fake("eval", "in.jsonl", "--method", "sample", "-o", "out")
+    assert [row["correct"] for row in load("out/greedy.jsonl")] == [True, True, True, False]

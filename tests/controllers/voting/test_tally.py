@@ -129,3 +129,57 @@ def test_later_waves_keep_their_paths():
         trace = llm.generate("q").trace
     steps = {node.path[0] for node in trace.walk() if node.name == "GenerationTask"}
     assert steps == {0, 3}
+
+
+@pytest.mark.parametrize(
+    "form",
+    [
+        "So the rope is 5 {} long.",
+        "The answer is 5 {} in 5 days.",
+        "The answer is $5$ {} in all.",
+        "We get $2 + 3 = 5$ {} of rope.",
+        r"The rope is $\boxed{{5}}$ {}.",
+    ],
+)
+@pytest.mark.parametrize(
+    "extract", [extract_answer, functools.partial(extract_answer, kind="number")]
+)
+def test_a_number_in_prose_votes_with_its_unit(form, extract):
+    texts = ["The answer is 5.", *map(form.format, ["cm", "km", "kilometers"]), r"\boxed{5.0 km}"]
+    method = MajorityVote(n=5, extract=extract, early_stop=False)
+    output = run_scripted(method, "q", texts).output
+    assert (output.text, output.answer, output.confidence) == (texts[2], "5", 0.6)
+    assert type(output.answer) is str
+
+
+@pytest.mark.parametrize(
+    ("texts", "share"),
+    [
+        (["She makes $5.", "The answer is 5 dollars a day.", "She has 5 in total.", "5 eggs"], 1),
+        (["It is 5 km/h.", "It goes 5 kilometers per hour.", "The answer is 5 kph."], 1),
+        (["The answer is $5.", "It costs 5 cents."], 0.5),
+        (["It is 5 degrees Celsius.", "It is 5 degrees Fahrenheit."], 0.5),
+    ],
+)
+def test_only_units_that_rule_each_other_out_part_a_vote(texts, share):
+    assert vote(texts).confidence == share
+
+
+def test_units_in_prose_move_no_sample_of_a_journal(tmp_path):
+    """The first run groups as the votes did that wrote older journals."""
+    seeds = []
+
+    def model(task):
+        seeds.append(task.seed)
+        return ["It is 5 cm.", "It is 5 km.", "It is 5 km.", "It is 6 km."][task.seed % 4]
+
+    def without_units(text):
+        return extract_answer(text)
+
+    for extract in (without_units, extract_answer):
+        drawn, worker = len(seeds), FunctionWorker(model, name="v1")
+        method = AdaptiveVote(max_n=24, extract=extract)
+        with ScaffoldingLlm(method, worker, seed=0, journal=tmp_path / "run.jsonl") as llm:
+            results = llm.generate(list("abcdef"))
+    nodes = [node for result in results for node in result.trace.walk()]
+    assert sum(node.replayed for node in nodes) == drawn < len(seeds)

@@ -6,6 +6,7 @@ from scaffold import ConfigError, ScaffoldingLlm
 from scaffold.workers import OpenAIWorker, WorkerPool
 from tests.core.helpers import echo
 from tests.remote.fake_server import FakeServer, Status, answer
+from tests.remote.ollama.fake_ollama import FakeOllama
 
 
 def serve(server, text, **card):
@@ -66,3 +67,21 @@ def test_a_running_pool_notices_between_two_calls(tmp_path):
         for text in ("first", "second"):
             serve(server, text, root=text)
             assert ask(pool, tmp_path / "run.jsonl") == text
+
+
+@pytest.mark.parametrize("name", ["model", "Model:latest"])
+def test_ollama_shows_new_weights_by_their_digest(tmp_path, name):
+    def run(text, digest):
+        server.says = [{"content": text}]
+        tags = [{"name": "model:7b", "digest": text}, {"name": "model:latest", "digest": digest}]
+        server.pages["/api/tags"] = Status(200, {"models": tags}) if digest else Status(404, "no")
+        with OpenAIWorker(name, base_url=server.url) as worker:
+            return ask(worker, journal)
+
+    with FakeOllama() as server:
+        server.listing.body["data"].append({"id": "other", "owned_by": "library"})
+        journal = tmp_path / "run.jsonl"
+        answers = [run("first", "aa"), run("again", "aa"), run("second", "bb")]
+        assert answers == ["first", "first", "second"]
+        journal = tmp_path / "unmarked.jsonl"
+        assert [run("first", None), run("second", "bb")] == ["first", "first"]

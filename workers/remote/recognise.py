@@ -25,7 +25,7 @@ async def recognise(connection: Connection) -> Profile:
         if isinstance(error, Transient) and error.status != 500:
             raise
         listing = None  # It keeps no list, or not for this key.
-    profile = _by_models(listing)
+    profile = profile_by_models(listing)
     if profile.name != "generic":
         return profile
     try:
@@ -36,7 +36,7 @@ async def recognise(connection: Connection) -> Profile:
         return profile  # A gateway answers in any way for a route that it does not have.
 
 
-def _by_models(listing: Any) -> Profile:
+def profile_by_models(listing: Any) -> Profile:
     """The profile of the server that gave this answer to `GET /models`."""
     models = listing.get("data") if isinstance(listing, dict) else None
     for model in models if isinstance(models, list) else ():

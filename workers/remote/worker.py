@@ -25,7 +25,7 @@ from scaffold.core.contracts.tasks import (
     with_defaults,
 )
 from scaffold.core.contracts.worker import Lifecycle, Worker
-from scaffold.workers.remote.checkpoint import checkpoint_in
+from scaffold.workers.remote.checkpoint import checkpoint_of
 from scaffold.workers.remote.connection import Connection, address_of
 from scaffold.workers.remote.errors import Expired, Refused, Transient
 from scaffold.workers.remote.generation import Generator
@@ -122,7 +122,7 @@ class OpenAIWorker(Worker):
             connection.open(None)
         try:
             async with asyncio.timeout(_LISTING_SECONDS):
-                checkpoint = checkpoint_in(await connection.fetch("/models"), self._model)
+                checkpoint = await checkpoint_of(self._model, connection, self._server)
         except (WorkerError, TimeoutError) as error:
             may_pass = isinstance(error, Transient) and error.status != 500
             return None if may_pass or isinstance(error, TimeoutError) else {}

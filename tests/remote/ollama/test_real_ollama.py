@@ -5,7 +5,8 @@ import subprocess
 
 import pytest
 
-from scaffold import ConfigError
+from scaffold import ConfigError, ScaffoldingLlm
+from scaffold.controllers import Sample
 from scaffold.testing import check_worker
 from scaffold.workers import OpenAIWorker
 from tests.remote.ollama.test_ollama import weather
@@ -139,3 +140,14 @@ def test_reasoning_effort_reaches_the_template_or_is_refused(capable, chatml, pr
         prompt_size(chatml, prefix=prefix, reasoning_effort="high")
     with pytest.raises(ConfigError, match="Give reasoning_effort one of"):
         prompt_size(capable, prefix=prefix, reasoning_effort="minimal")
+
+
+def test_a_journal_notices_a_model_that_was_created_anew(server, wordy_gguf, tmp_path):
+    def is_replayed(template):
+        with (
+            server.create("anew", wordy_gguf, template) as worker,
+            ScaffoldingLlm(Sample(max_tokens=2), worker, journal=tmp_path / "run.jsonl") as llm,
+        ):
+            return any(node.replayed for node in llm.generate("a").trace.walk())
+
+    assert [*map(is_replayed, [CLOSED, CLOSED, OPEN])] == [False, True, False]

@@ -3,6 +3,7 @@
 import asyncio
 import secrets
 import time
+from collections.abc import Iterable
 from ipaddress import ip_address
 from typing import Any
 
@@ -51,8 +52,10 @@ def create_app(service: Service, *, api_key: str | None, local_only: bool) -> Fa
         service.metrics.refused.labels(refusal.status).inc()
         return refusal.response()
 
-    def card(name: str) -> dict[str, Any]:
-        return {"id": name, "object": "model", "created": created, "owned_by": "scaffold"}
+    async def cards(names: Iterable[str]) -> list[dict[str, Any]]:
+        digests = await service.digests.now()
+        shared = {"object": "model", "created": created, "owned_by": "scaffold"}
+        return [{"id": name, **shared, "digest": digests.get(name)} for name in names]
 
     guarded = APIRouter(dependencies=[Depends(guard)])
 
@@ -79,12 +82,12 @@ def create_app(service: Service, *, api_key: str | None, local_only: bool) -> Fa
 
     @guarded.get("/v1/models")
     async def models() -> dict[str, Any]:
-        return {"object": "list", "data": [*map(card, service.methods)]}
+        return {"object": "list", "data": await cards(service.methods)}
 
     @guarded.get("/v1/models/{name:path}")
     async def model(name: str) -> dict[str, Any]:
         service.find(name)
-        return card(name)
+        return (await cards([name]))[0]
 
     @guarded.get("/metrics")
     async def metrics() -> Response:

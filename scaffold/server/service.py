@@ -16,6 +16,7 @@ from scaffold.core.contracts.request import Request
 from scaffold.core.contracts.tasks import GenerationTask
 from scaffold.core.llm import ScaffoldingLlm
 from scaffold.server.bodies import Body, ChatBody, CompletionBody
+from scaffold.server.digests import Digests
 from scaffold.server.echo import echoing
 from scaffold.server.errors import ApiError, as_api_error
 from scaffold.server.exchange import Exchange
@@ -54,6 +55,7 @@ class Service:
         methods: By model name. The first also serves a request that names none.
         system: The system message for chats that have none.
         engine_stats: `LocalWorker.stats`, for the metrics and the health check.
+        digests: For the list of models.
     """
 
     def __init__(
@@ -64,9 +66,11 @@ class Service:
         *,
         system: str | None = None,
         engine_stats: Callable[[], Any] | None = None,
+        digests: Digests | None = None,
     ) -> None:
         self.methods = methods
         self.limits = limits
+        self.digests = digests or Digests({}, ())
         self.metrics = Metrics(engine_stats)
         self.store = Store(limits.stored_bytes)
         self._engine_stats = engine_stats

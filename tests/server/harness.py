@@ -99,12 +99,12 @@ def eventually(condition):
 
 
 @contextmanager
-def serving(worker, methods, *, api_key=None, system=None, timeout=None, **limits):
+def serving(worker, methods, *, api_key=None, system=None, timeout=None, digests=None, **limits):
     with ScaffoldingLlm(answer, worker, timeout=timeout) as llm, bind("127.0.0.1", 0) as sock:
         sock.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 8192)  # A short reply fills it.
         stats = getattr(worker, "stats", None)
         limits = replace(LIMITS, **limits)
-        service = Service(llm, methods, limits, system=system, engine_stats=stats)
+        service = Service(llm, methods, limits, system=system, engine_stats=stats, digests=digests)
         listener = Listener(service, sock, api_key=api_key, drain_seconds=0)
         thread = threading.Thread(target=listener.listen)
         thread.start()

@@ -1,7 +1,8 @@
 """`scaffold serve`: methods behind an OpenAI-compatible endpoint."""
 
+import json
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Annotated
@@ -10,7 +11,8 @@ import typer
 
 import scaffold.workers
 from scaffold import ConfigError, Worker
-from scaffold.cli.methods import several_methods, split_commas
+from scaffold.cli.methods import Method, several_methods, split_commas
+from scaffold.cli.model_options import recorded
 from scaffold.cli.models import model_name, open_llm, open_workers
 from scaffold.cli.options import ManyOptions, Width, limit_flag, methods_flag, shared_options
 from scaffold.cli.terminal import note, printable
@@ -42,6 +44,7 @@ def serve(
 ) -> None:
     """Serve methods as the models of an OpenAI-compatible server."""
     # Here, so that the other commands work without the `serve` extra.
+    from scaffold.server.digests import Digests
     from scaffold.server.exchange import answer
     from scaffold.server.listener import Listener, bind, is_local
     from scaffold.server.service import Limits, Service
@@ -51,7 +54,7 @@ def serve(
     # The service adds the system message, and only to chats that have none.
     system, options = options.system, replace(options, system=None)
     chosen = several_methods(options, split_commas(method) or ["sample"], [n] if n else [])
-    methods = {each.name: each.controller for each in chosen}
+    named = {each.name: each for each in chosen}
     tokens = options.max_tokens or options.model_defaults.get("max_tokens") or MAX_TOKENS
     limits = Limits(max_body_bytes, max_choices, tokens, options.max_parallel_requests + max_queue)
 
@@ -71,9 +74,12 @@ def serve(
         _logging_failures(),
     ):
         if not is_file(model := model_name(options)):  # Clients need not see the server's paths.
-            methods.setdefault(model, chosen[0].controller)
+            named.setdefault(model, chosen[0])
+        methods = {name: each.controller for name, each in named.items()}
+        makings = {name: _makings(each, workers, system) for name, each in named.items()}
+        digests = Digests(makings, workers.values())
         stats = _engine_stats(workers["generation"])
-        service = Service(llm, methods, limits, system=system, engine_stats=stats)
+        service = Service(llm, methods, limits, system=system, engine_stats=stats, digests=digests)
         listener = Listener(
             service,
             sock,
@@ -84,6 +90,16 @@ def serve(
         whose = ", with the key from .env," if key_is_from_file else ""
         note(f"Serving {', '.join(methods)}{whose} at {listener.url}", "none")
         listener.listen()
+
+
+def _makings(method: Method, workers: Mapping[str, Worker], system: str | None) -> object:
+    """What decides a method's answers. The workers' `defaults` hold the sampling flags."""
+    options = method.options
+    settings = [method.n, options.settings, options.given("seed", "token_budget"), system]
+    # As text, since the hash of a string that names a file would cover that file's content.
+    flags = json.dumps([*settings, recorded(options)], sort_keys=True)
+    used = {tag: worker for tag, worker in workers.items() if method.may_use(tag)}
+    return method.controller if is_file(method.spec) else f"--method {method.spec}", flags, used
 
 
 def _engine_stats(worker: Worker) -> Callable[[], object] | None:

@@ -4,14 +4,15 @@ import asyncio
 import logging
 from collections import OrderedDict
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import aclosing, contextmanager
+from contextlib import AbstractAsyncContextManager, aclosing, contextmanager, nullcontext
 from dataclasses import dataclass
 from time import monotonic
 from typing import Any
 
 from scaffold.core.base.errors import ConfigError, WorkerError, describe
 from scaffold.core.contracts.tasks import ToolCallTask
-from scaffold.core.contracts.worker import Worker, start_worker, stop_worker
+from scaffold.core.contracts.worker import Lifecycle, Worker, start_worker, stop_worker
+from scaffold.workers.shared.hangs import HangWatch, Hung, can_hang
 from scaffold.workers.shared.resume import Items, Resumable
 
 logger = logging.getLogger("scaffold")
@@ -21,6 +22,7 @@ SLACK = 8
 # A failed replica rests this long, and twice as long after each further failure.
 FIRST_REST, LONGEST_REST = 1.0, 30.0
 _REMEMBERED_PROMPTS = 65_536
+_END = object()
 
 
 class Replaced(WorkerError):
@@ -31,6 +33,7 @@ class Replaced(WorkerError):
 class Replica:
     number: int
     worker: Worker
+    watch: HangWatch | None = None
     load: int = 0
     last_turn: int = 0
     rest: float = 0.0  # Zero while it is healthy.
@@ -50,8 +53,8 @@ class WorkerPool(Worker):
     """Spreads tasks over replicas, and shuts them down when it is shut down.
 
     A prompt's tasks go to the replica that has its prefix cached, unless that one is overloaded.
-    When a replica raises a `WorkerError` or an `OSError`, the task runs on another, and the replica
-    gets a single task now and then until one succeeds.
+    When a replica raises a `WorkerError` or an `OSError`, or its server hangs, the task runs on
+    another, and the replica gets a single task now and then until one succeeds.
     """
 
     _stops_unstarted = True  # Its replicas may be running all the same.
@@ -63,7 +66,10 @@ class WorkerPool(Worker):
         if any(worker.defaults != workers[0].defaults for worker in workers):
             raise ConfigError("The replicas of a pool must all have the same defaults.")
         self.defaults = workers[0].defaults
-        self._replicas = [Replica(number, worker) for number, worker in enumerate(workers)]
+        self._replicas = [
+            Replica(number, worker, HangWatch(worker, workers) if can_hang(worker) else None)
+            for number, worker in enumerate(workers)
+        ]
         self._homes: OrderedDict[int, Replica] = OrderedDict()
         self._turns = 0
 
@@ -75,8 +81,11 @@ class WorkerPool(Worker):
         return [replica.worker for replica in self._replicas]
 
     async def start(self) -> None:
-        starts = (start_worker(each.worker) for each in self._replicas)
-        errors = await asyncio.gather(*starts, return_exceptions=True)
+        async def start(replica: Replica) -> None:
+            async with self._waiting_for(replica, []):
+                await start_worker(replica.worker)
+
+        errors = await asyncio.gather(*map(start, self._replicas), return_exceptions=True)
         if errors[0] is not None and all(errors):
             raise errors[0]
         for replica, error in zip(self._replicas, errors, strict=True):
@@ -88,6 +97,11 @@ class WorkerPool(Worker):
         self.defaults = {**started.defaults, **self.defaults}
 
     async def stop(self) -> None:
+        for replica in self._replicas:
+            if replica.watch is not None:
+                await replica.watch.stop()
+                if replica.watch.has_hung:
+                    Lifecycle.of(replica.worker).abandon_start()
         stops = (stop_worker(replica.worker) for replica in self._replicas)
         for error in await asyncio.gather(*stops, return_exceptions=True):
             if error is not None:
@@ -96,28 +110,42 @@ class WorkerPool(Worker):
     async def run_task(self, task: Any) -> Any:
         tried: list[tuple[Replica, Exception]] = []
         while True:
-            with self._attempt(task, tried) as worker:
-                await start_worker(worker)
-                return await worker.run_task(task)
+            with self._attempt(task, tried) as replica:
+                async with self._waiting_for(replica, tried):
+                    await start_worker(replica.worker)
+                    return await replica.worker.run_task(task)
 
     async def stream_task(self, task: Any) -> Items:
         tried: list[tuple[Replica, Exception]] = []
         stream = Resumable(task)
         while True:
-            with self._attempt(task, tried) as worker:
-                await start_worker(worker)
-                async with aclosing(stream.attempt(worker.stream_task)) as items:
-                    async for item in items:
+            with self._attempt(task, tried) as replica:
+                async with self._waiting_for(replica, tried):
+                    await start_worker(replica.worker)
+                async with aclosing(stream.attempt(replica.worker.stream_task)) as items:
+                    while True:
+                        # Not around the yield, where it would cancel the reader instead.
+                        async with self._waiting_for(replica, tried):
+                            item = await anext(items, _END)
+                        if item is _END:
+                            return
                         yield item
-                return
+
+    def _waiting_for(
+        self, replica: Replica, tried: list[tuple[Replica, Exception]]
+    ) -> AbstractAsyncContextManager[None]:
+        """A task leaves few replicas as hung, since some servers answer nothing while they work."""
+        moves = sum(isinstance(error, Hung) for _, error in tried)
+        may_move = moves < min(3, len(self._replicas) - 1)
+        return replica.watch.waiting() if replica.watch and may_move else nullcontext()
 
     @contextmanager
-    def _attempt(self, task: Any, tried: list[tuple[Replica, Exception]]) -> Iterator[Worker]:
+    def _attempt(self, task: Any, tried: list[tuple[Replica, Exception]]) -> Iterator[Replica]:
         """Lend a replica. Its failure is swallowed, and raised when no replica is left to try."""
         replica = self._choose(task, self._untried(tried))
         replica.load += 1
         try:
-            yield replica.worker
+            yield replica
         except (WorkerError, OSError) as error:
             # The first is the task's own fault. The second may have had its effect already.
             if isinstance(error, ConfigError) or isinstance(task, ToolCallTask):
@@ -137,12 +165,14 @@ class WorkerPool(Worker):
             return self._replicas
         # A task that has seen three replicas die or time out is likely the cause.
         at_fault = sum(isinstance(error, Replaced | TimeoutError) for _, error in tried) >= 3
-        spent = {replica for replica, error in tried if not isinstance(error, Replaced)}
+        spent = {replica for replica, error in tried if not isinstance(error, Replaced | Hung)}
         if at_fault or len(spent) == len(self._replicas):
             error = tried[-1][1]
             error.add_note(f"The task failed {len(tried)} time(s) in the pool. This was the last.")
             raise error
-        return [replica for replica in self._replicas if replica not in spent]
+        left = [replica for replica in self._replicas if replica not in spent]
+        hung = {replica for replica, error in tried if isinstance(error, Hung)}
+        return [replica for replica in left if replica not in hung] or left
 
     def _present(self, replicas: list[Replica]) -> list[Replica]:
         """Those that would begin a task at once. A subclass may know of some that would not."""

@@ -8,12 +8,14 @@ import asyncio
 import base64
 import concurrent.futures
 import json
+import math
 import os
 import re
 import threading
 import weakref
 from collections.abc import AsyncGenerator, AsyncIterator, Mapping
 from functools import partial
+from time import monotonic
 from typing import Any
 from urllib.parse import quote, quote_plus
 
@@ -79,6 +81,7 @@ class Connection:
         self.name = address_of(str(self._url))
         self.keep_alive = True
         self.needs_v1 = False
+        self.last_heard = -math.inf  # When the server last sent a reply or a chunk, by `monotonic`.
         if not (self._key.isascii() and self._key.isprintable()):
             raise ConfigError("The API key holds a character that no key has. Copy it again.")
         if self.is_openai and self._lacks_key:
@@ -177,6 +180,7 @@ class Connection:
             yield text
 
     def _parse(self, data: bytes | str) -> Any:
+        self.last_heard = monotonic()
         text = data if isinstance(data, str) else data.decode(errors="replace")
         try:
             value = json.loads(text)

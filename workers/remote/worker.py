@@ -9,8 +9,9 @@ adds what spans several tries: the cap on requests, the deadline and the retries
 import asyncio
 import copy
 from collections.abc import AsyncIterator, Mapping
-from contextlib import aclosing, asynccontextmanager
+from contextlib import aclosing, asynccontextmanager, suppress
 from functools import partial
+from time import monotonic
 from typing import Any, Literal
 
 import openai
@@ -116,20 +117,42 @@ class OpenAIWorker(Worker):
         connection = self._connection
         if connection.is_openai or self._same_as == connection.name:
             return {}
-        # A start would keep trying a server that is down, though a replay does not need it.
-        if is_borrowed := not Lifecycle.of(self).ready:
-            connection = copy.copy(connection)
-            connection.open(None)
         try:
-            async with asyncio.timeout(_LISTING_SECONDS):
+            async with self._connected() as connection, asyncio.timeout(_LISTING_SECONDS):
                 checkpoint = await checkpoint_of(self._model, connection, self._server)
         except (WorkerError, TimeoutError) as error:
             may_pass = isinstance(error, Transient) and error.status != 500
             return None if may_pass or isinstance(error, TimeoutError) else {}
-        finally:
-            if is_borrowed:
-                await connection.close()
         return {f"{self._model} at {connection.name}": checkpoint} if checkpoint else {}
+
+    async def _shows_life(self, seconds: float) -> bool:
+        def was_heard() -> bool:
+            return monotonic() - self._connection.last_heard < seconds
+
+        with suppress(TimeoutError):
+            async with self._connected() as connection, asyncio.timeout(seconds):
+                while not was_heard():
+                    try:
+                        await connection.fetch("/models")
+                    except WorkerError as error:  # Any status is an answer.
+                        if isinstance(error, Transient) and error.status is None:
+                            await asyncio.sleep(seconds / 10)
+                            continue
+                    return True
+        return was_heard()
+
+    @asynccontextmanager
+    async def _connected(self) -> AsyncIterator[Connection]:
+        """Without starting the worker, since a start keeps trying a server that is down."""
+        if Lifecycle.of(self).ready:
+            yield self._connection
+            return
+        borrowed = copy.copy(self._connection)
+        borrowed.open(None)
+        try:
+            yield borrowed
+        finally:
+            await borrowed.close()
 
     async def start(self) -> None:
         self._slots = asyncio.Semaphore(self._max_concurrency)

@@ -58,6 +58,10 @@ class Worker(Subject, ABC):
         """What a server shows of its weights, by model and address. None if it does not answer."""
         return {}
 
+    async def _shows_life(self, seconds: float) -> bool:
+        """False if its server has sent nothing for this long, though it was asked."""
+        return True
+
     def _pooled_workers(self) -> Iterable["Worker"]:
         return ()
 
@@ -105,6 +109,11 @@ class Lifecycle:
             await asyncio.shield(self._starting)
         if self._stopping is not None:
             raise WorkerError(f"This {self._name} was shut down. Make a new one.")
+
+    def abandon_start(self) -> None:
+        """Before a stop, which would otherwise wait for a start that hangs."""
+        if self._starting is not None:
+            self._starting.cancel()
 
     async def stop(self, worker: Worker) -> None:
         if self._stopping is None:

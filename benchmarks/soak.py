@@ -41,6 +41,7 @@ from scaffold.workers import FunctionWorker, LocalWorker
 from scaffold.workers.engine.model.paged import PagedModel
 from scaffold.workers.engine.scheduling.batch import Batch
 from scaffold.workers.engine.scheduling.batcher import Batcher
+from scaffold.workers.engine.scheduling.sequence import Occupancy
 
 CLIENTS, CALLERS = 6, 2
 LONGEST = 500
@@ -118,7 +119,7 @@ def call_library(worker: LocalWorker, rng: random.Random) -> str:
 
 @contextmanager
 def faults(rate: float, seed: int, counts: Counter[str]) -> Iterator[None]:
-    rng, forward, load = random.Random(seed), PagedModel.__call__, Batcher.load
+    rng, forward, occupancy = random.Random(seed), PagedModel.__call__, Batcher.occupancy
 
     def faulty(model: PagedModel, batch: Batch) -> torch.Tensor:
         if rng.random() >= rate:
@@ -133,11 +134,11 @@ def faults(rate: float, seed: int, counts: Counter[str]) -> Iterator[None]:
             return logits.fill_(torch.nan)
         raise RuntimeError("injected")
 
-    def checked(batcher: Batcher) -> tuple[int, int, int]:
+    def checked(batcher: Batcher) -> Occupancy:
         batcher.tree.check()  # After each step.
-        return load(batcher)
+        return occupancy(batcher)
 
-    with patch.object(PagedModel, "__call__", faulty), patch.object(Batcher, "load", checked):
+    with patch.object(PagedModel, "__call__", faulty), patch.object(Batcher, "occupancy", checked):
         yield
 
 

@@ -99,6 +99,7 @@ def test_a_server_that_ignores_a_stop_is_hung_up_on(serve):
     result = generate(worker, stop=".")
     assert (result.text, result.finish_reason) == ("one", "stop")
     assert "stop" not in server.bodies[0]
+    assert len(server.bodies) == 1
     assert server.client_left.wait(30)
 
 

@@ -75,7 +75,7 @@ class Generator:
                                 for chunk in chunks:
                                     for token in reply.feed(chunk):
                                         yield token
-                                if reply.overrun and not self._bill.reads_on(reply):
+                                if reply.overrun and not self._bill.reads_on(reply, partial):
                                     break
                     ticket.used = partial.usage if partial.prompt_tokens else None
                 break

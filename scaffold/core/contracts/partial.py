@@ -32,6 +32,7 @@ class PartialGeneration:
     open_thought: str = ""
     left_out: tuple[str, ...] = ()
     billed: Usage = NO_USAGE
+    is_priced: bool = False  # Whether anyone reads `billed`.
 
     @property
     def usage(self) -> Usage:

@@ -109,6 +109,7 @@ class Meter:
             )
             return never_free(usage if is_counted else partial.usage, outcome())
 
+        partial.is_priced = True
         turn: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         try:
             if self.limit is not None:

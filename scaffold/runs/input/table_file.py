@@ -60,17 +60,24 @@ def check_title(file: TextFile, header: Header) -> None:
 def table_rows(file: TextFile, header: Header) -> Iterator[tuple[int, dict[str, str]]]:
     """Each row that is not blank, with the line that it starts on."""
     names = _column_names(file, header)
-    reader = _reader(islice(file.lines(), header.line, None), header.delimiter, header.padded)
-    line = header.line + 1
+    line, size = header.line + 1, 0  # Of the record that is being read.
+
+    def lines() -> Iterator[str]:
+        """The csv module has a limit too, but any code in the process can raise that one."""
+        nonlocal size
+        for text in islice(file.lines(), header.line, None):
+            if (size := size + len(text)) > RECORD_LIMIT:
+                raise file.error(line, f"{TOO_LONG} Is a quote left open?")
+            yield text
+
+    reader = _reader(lines(), header.delimiter, header.padded)
     try:
         for cells in reader:
             if any(map(str.strip, cells)):
-                if sum(map(len, cells)) > RECORD_LIMIT:
-                    raise file.error(line, TOO_LONG)
                 if len(cells) < len(names) or any(map(str.strip, cells[len(names) :])):
                     raise file.error(line, _explain_width(len(cells), len(names), header))
                 yield line, dict(zip(names, cells, strict=False))
-            line = header.line + reader.line_num + 1
+            line, size = header.line + reader.line_num + 1, 0
     except csv.Error as error:
         raise file.error(line, _explain(error)) from None
 
@@ -97,8 +104,6 @@ def _explain_width(cells: int, columns: int, header: Header) -> str:
 
 
 def _explain(error: csv.Error) -> str:
-    if "field limit" in str(error):
-        return f"{TOO_LONG} Is a quote left open?"
     if "end of data" in str(error):
         return "a quote is opened and never closed."
     return 'text follows a closing quote. Inside a quoted cell, write a quote twice: "".'

@@ -212,6 +212,7 @@ def test_what_is_broken_gets_its_place_and_cause(read, name, content, message):
     ids=["lines", "json", "csv"],
 )
 def test_a_huge_record_is_refused_without_reading_it_all(read, name, start, filler):
+    csv.field_size_limit(2**31 - 1)  # As the reading of a stored output leaves it.
     # Whoever reads on to the last byte reports that byte instead.
     content = f"{start}é{filler * (3 * RECORD_LIMIT // len(filler))}".encode() + b"\xff"
     with pytest.raises(ConfigError, match=r"line 2: .*limit of 8,000,000"):

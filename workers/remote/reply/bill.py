@@ -17,9 +17,9 @@ class Bill:
         self._seconds = 0.0
         self._measure: Reply | None = None
 
-    def reads_on(self, reply: Reply) -> bool:
+    def reads_on(self, reply: Reply, partial: PartialGeneration) -> bool:
         """Whether to read an overrun reply to its end, since all others may end at a stop too."""
-        if self._measure is None and not self._tokens and reply.is_past_stop:
+        if partial.is_priced and reply.is_past_stop and not (self._measure or self._tokens):
             self._measure = reply
         return reply is self._measure
 

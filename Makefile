@@ -7,13 +7,19 @@ WHEELS_FOR ?= 3.12
 PARALLEL := --numprocesses 2 --dist loadfile
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
 
-.PHONY: demo test lint test-peers test-oldest gpu-check gpu-wheels
+.PHONY: demo test test-quick lint test-peers test-oldest gpu-check gpu-wheels
 
 demo: .venv/.installed
 	$(BIN)/python examples/demo.py
 
 test: lint
 	$(BIN)/pytest $(PARALLEL)
+
+# For the edit loop: the scheduler, the methods and the files, without the slow tests.
+test-quick: .venv/.installed-dev
+	$(BIN)/pytest $(PARALLEL) --quiet tests/core tests/controllers tests/runs tests/testing tests/trtllm \
+	    tests/engine/scheduling tests/manual/test_public_api.py \
+	    --ignore tests/controllers/test_on_models.py --ignore tests/runs/view
 
 lint: .venv/.installed-dev
 	$(BIN)/ruff check .

@@ -90,7 +90,7 @@ def ask_server(port: int, rng: random.Random) -> str:
         return "refused"
     if response.status == 200 and '{"error":' not in text:
         return "answered"
-    if any(sign in text for sign in INJECTED):
+    if "The model failed." in text:  # The log has the cause, and must show an injected one.
         return "failed"
     raise RuntimeError(f"Unexpected reply {response.status}: {text[-300:]}")
 

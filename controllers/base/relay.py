@@ -3,10 +3,29 @@
 import copy
 import inspect
 from collections.abc import Callable
-from types import GeneratorType
+from contextlib import closing
+from itertools import count
 from typing import Any, cast
 
 from scaffold.core.contracts.controller import ParallelProcess, Steps
+
+
+def intercept(steps: Steps[Any], carry_out: Callable[[Any], Steps[Any]]) -> Steps[Any]:
+    """Like `yield from steps`, but with `carry_out(item)` in the place of each yielded item."""
+    resume: Callable[[Any], Any] = steps.send
+    outcome = None
+    with closing(steps):
+        while True:
+            try:
+                item = resume(outcome)
+            except StopIteration as stop:
+                return stop.value
+            try:
+                resume, outcome = steps.send, (yield from carry_out(item))
+            except GeneratorExit:
+                raise
+            except BaseException as error:
+                resume, outcome = steps.throw, error
 
 
 def relay(
@@ -20,13 +39,10 @@ def relay(
         change: Gets each task or branch with its (step, index), and returns the one to run.
         see: Gets each yielded item with its result.
     """
-    resume: Callable[[Any], Any] = steps.send
-    result, step = None, 0
-    while True:
-        try:
-            item = resume(result)
-        except StopIteration as stop:
-            return stop.value
+    numbers = count()
+
+    def carry_out(item: Any) -> Steps[Any]:
+        step = next(numbers)
         if isinstance(item, ParallelProcess):
             item = copy.copy(item)
             item.branches = [change(each, (step, at)) for at, each in enumerate(item.branches)]
@@ -34,23 +50,22 @@ def relay(
             item = [change(each, (step, at)) for at, each in enumerate(item)]
         else:
             item = change(item, (step, 0))
-        step += 1
-        try:
-            resume, result = steps.send, (yield item)
-        except GeneratorExit:
-            steps.close()
-            raise
-        except BaseException as error:
-            resume, result = steps.throw, error
-        else:
-            if see is not None:
-                see(item, result)
+        result = yield item
+        if see is not None:
+            see(item, result)
+        return result
+
+    return intercept(steps, carry_out)
+
+
+def named_like(model: Steps[Any], steps: Steps[Any]) -> Steps[Any]:
+    """A trace shows a branch under its generator's name, which should be the user's."""
+    cast(Any, steps).__qualname__ = cast(Any, model).__qualname__
+    return steps
 
 
 def wrap_branch(branch: Any, wrap: Callable[[Steps[Any]], Steps[Any]]) -> Any:
     """`wrap(branch)`, under the name that the branch would have in the trace."""
     if not inspect.isgenerator(branch) or inspect.getgeneratorstate(branch) != inspect.GEN_CREATED:
         return branch  # A task, or a used generator, which the scheduler refuses.
-    wrapped = cast("GeneratorType[Any, Any, Any]", wrap(branch))
-    wrapped.__qualname__ = branch.__qualname__
-    return wrapped
+    return named_like(branch, wrap(branch))

@@ -13,8 +13,9 @@ from typing import Any
 import scaffold
 from scaffold import ConfigError, Steps, Token
 from scaffold.controllers.base.cuts import Exchange, watch
+from scaffold.controllers.base.relay import intercept, named_like
 from scaffold.core.contracts.tasks import Tag
-from scaffold.trtllm.controller import Attempts, ParallelProcess, named_like, relay
+from scaffold.trtllm.controller import Attempts, ParallelProcess
 from scaffold.trtllm.tasks import GenerationTask, Task
 from scaffold.trtllm.translate import fill_in, frozen
 
@@ -43,7 +44,7 @@ class Bridge:
         def branch() -> Steps[Any]:
             seen: list[Exchange] = []
             received.set(seen)
-            return (yield from watch(relay(steps, self._carry_out), seen))
+            return (yield from watch(intercept(steps, self._carry_out), seen))
 
         return named_like(steps, branch())
 

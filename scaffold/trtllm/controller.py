@@ -2,8 +2,7 @@
 
 import copy
 import reprlib
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import closing
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 from types import GeneratorType
 from typing import Any, Self
@@ -66,30 +65,3 @@ def checked(steps: object, name: str) -> Steps[Any]:
             "write `yield tasks`, or `yield from inner.process(tasks)`."
         )
     return steps
-
-
-def relay(steps: Steps[Any], carry_out: Callable[[Any], Steps[Any]]) -> Steps[Any]:
-    """Like `yield from steps`, but with `carry_out(item)` in the place of each yielded item."""
-
-    def relayed() -> Steps[Any]:
-        resume: Callable[[Any], Any] = steps.send
-        outcome = None
-        with closing(steps):
-            while True:
-                try:
-                    item = resume(outcome)
-                except StopIteration as stop:
-                    return stop.value
-                try:
-                    resume, outcome = steps.send, (yield from carry_out(item))
-                except Exception as error:
-                    resume, outcome = steps.throw, error
-
-    return named_like(steps, relayed())
-
-
-def named_like(model: Any, steps: Any) -> Steps[Any]:
-    """A trace shows a branch under its generator's name, which should be the user's."""
-    steps.__qualname__ = model.__qualname__
-    named: Steps[Any] = steps
-    return named

@@ -5,8 +5,9 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from scaffold import Steps
+from scaffold.controllers.base.relay import intercept, named_like
 from scaffold.trtllm.bridge import is_task_list
-from scaffold.trtllm.controller import Controller, ParallelProcess, checked, relay
+from scaffold.trtllm.controller import Controller, ParallelProcess, checked
 from scaffold.trtllm.tasks import GenerationTask, Task
 
 C = TypeVar("C", bound=type[Controller])
@@ -70,4 +71,4 @@ def _observe(steps: Steps[Any], collection: TaskCollection) -> Steps[Any]:
         collection.after_yield(item)
         return None
 
-    return relay(steps, carry_out)
+    return named_like(steps, intercept(steps, carry_out))

@@ -68,3 +68,9 @@ class Page:
 
 
 PAGES = [Page(path) for path in sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])]
+
+
+def snippet(mark):
+    """The manual's one Python block that holds `mark`."""
+    [code] = [each.code for page in PAGES for each in page.blocks("python") if mark in each.code]
+    return code

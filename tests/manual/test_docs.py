@@ -9,12 +9,12 @@ import socket
 import pytest
 
 from tests.manual import stand_ins
-from tests.manual.pages import PAGES, ROOT, Page
+from tests.manual.pages import PAGES, ROOT, Page, snippet
 
-# A block that holds one of these is checked against the signatures, but not run.
-NOT_RUN = {
-    "RayWorker(": "It needs a cluster, whose actors would each load the model.",
-    "VllmWorker(": "It needs vLLM, on which tests/peers runs it.",
+# A block that holds one of these needs a cluster or vLLM, so the named file runs it.
+RUN_ELSEWHERE = {
+    "RayWorker(": "tests/workers/ray/test_ray.py",
+    "VllmWorker(": "tests/peers/test_vllm_worker.py",
 }
 
 WITH_PYTHON = [page for page in PAGES if any(page.blocks("python"))]
@@ -41,7 +41,7 @@ def run_page(smol, site, tmp_path, monkeypatch, caplog):
     def run(page):
         namespace = {}
         for block in page.blocks("python"):
-            if any(mark in block.code for mark in NOT_RUN):
+            if any(mark in block.code for mark in RUN_ELSEWHERE):
                 continue
             code = re.sub(r"https?://[^/\s\"']+", site.url.removesuffix("/v1"), block.code)
             if block.file:
@@ -90,10 +90,10 @@ def test_calls_fit_the_signatures(page):
     check_calls(page)
 
 
-def test_few_blocks_are_not_run():
-    codes = [block.code for page in PAGES for block in page.blocks("python")]
-    for mark in NOT_RUN:
-        assert 1 <= sum(mark in code for code in codes) <= 2, mark
+@pytest.mark.parametrize(("mark", "file"), RUN_ELSEWHERE.items())
+def test_the_blocks_left_out_here_run_elsewhere(mark, file):
+    assert mark in snippet(mark)
+    assert f'snippet("{mark}")' in (ROOT / file).read_text(encoding="utf-8")
 
 
 def test_other_commands_name_our_files():

@@ -8,6 +8,8 @@ import psutil
 import pytest
 
 from scaffold import Token
+from tests.manual.pages import snippet
+from tests.models import SMOL
 from tests.peers import vllm_models
 from tests.peers.vllm_setup import ROOT, SMALL, environment, expect_as_transformers, vllm_python
 from tests.remote.toy import wait_until
@@ -75,6 +77,13 @@ def test_a_script_gets_the_models_own_numbers(make, dtype, devices, tolerance, l
         expect_as_transformers(model, list(range(40, 70)), tokens, tolerance)
     assert devices == 1 or sum("Worker" in name for name in children.values()) == devices
     wait_until(lambda: not any(map(_runs, map(int, children))))
+
+
+def test_the_manuals_snippet_runs(tmp_path):
+    small = f'"{SMOL}", max_model_len=256, dtype="float32", **{SMALL}'
+    code = snippet("VllmWorker(").replace('"Qwen/Qwen3.5-4B", max_model_len=8192', small)
+    (tmp_path / "script.py").write_text(code)
+    assert python(tmp_path / "script.py").strip()
 
 
 def _runs(pid):

@@ -13,6 +13,8 @@ import pytest
 from scaffold import ConfigError, GenerationTask, ScaffoldingLlm, WorkerError
 from scaffold.testing import check_worker
 from scaffold.workers.pool import Replaced
+from tests.manual.pages import snippet
+from tests.models import SMOL
 from tests.remote.toy import Toy, generate, relay, run, stream, wait_until, words
 
 
@@ -183,3 +185,10 @@ def test_an_engine_in_an_actor_conforms(ray_worker, tiny_folder):
         assert worker.defaults["max_tokens"] == 3
         report = check_worker(worker)
     assert {name for name, outcome in report.items() if outcome != "passed"} == {"unknown_task"}
+
+
+def test_the_manuals_snippet_runs(ray_worker, tiny_folder, capsys):
+    names = {}
+    exec(snippet("RayWorker(").replace(SMOL, str(tiny_folder)), names)
+    assert isinstance(names["worker"], ray_worker)
+    assert capsys.readouterr().out

@@ -4,6 +4,7 @@ import os
 import shutil
 import sys
 from types import SimpleNamespace
+from unittest.mock import AsyncMock, Mock
 
 import pytest
 from huggingface_hub import hf_hub_download
@@ -66,3 +67,15 @@ def test_a_hub_model_has_the_digests_of_its_copy_in_a_folder(tmp_path):
         for name in (SMOL, str(tmp_path), "nobody/nothing")
     )
     assert (len(on_hub), on_hub, remote) == (2, copied, [])
+
+
+def test_the_engine_ends_if_hashing_the_weights_is_interrupted(monkeypatch):
+    runner = AsyncMock()
+    monkeypatch.setitem(sys.modules, "scaffold.workers.vllm.runner", Mock(Runner=lambda _: runner))
+    monkeypatch.setattr("scaffold.workers.vllm.worker.configure", Mock())
+    monkeypatch.setattr(
+        "scaffold.workers.vllm.worker.fingerprint", Mock(side_effect=KeyboardInterrupt)
+    )
+    with pytest.raises(KeyboardInterrupt):
+        VllmWorker("model")
+    runner.close.assert_awaited_once()

@@ -63,7 +63,11 @@ class VllmWorker(Worker):
         from scaffold.workers.vllm.runner import Runner  # It imports vLLM.
 
         self._runner = Runner(setup)
-        self._given_fingerprint = fingerprint(setup, options)
+        try:  # After the launch, which downloads the weights.
+            self._given_fingerprint = fingerprint(setup, options)
+        except BaseException:
+            self.shutdown()
+            raise
 
     def stats(self) -> EngineStats:
         """The counts so far. vLLM does not tell how many pages are held, so that one is 0."""

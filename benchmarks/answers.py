@@ -1,6 +1,6 @@
 """Measure `extract_answer` and `same_answer` against graded data.
 
-    python benchmarks/answers.py --gsm8k gsm8k-graded.jsonl --math math500.jsonl \\
+    python -m benchmarks.answers --gsm8k gsm8k-graded.jsonl --math math500.jsonl \\
         --letters mmlu-pro-graded.jsonl gaokao-graded.jsonl
 
 A line of the GSM8K file holds `ground_truth`, and objects with `solution` and `is_correct`. A line

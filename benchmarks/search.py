@@ -1,6 +1,6 @@
 """The searches beside a vote that spends at least as many tokens, on a real model.
 
-    python benchmarks/search.py [--model NAME] [--puzzles 20]
+    python -m benchmarks.search [--model NAME] [--puzzles 20]
 
 A puzzle is a chain of additions, worked one a line. The step score checks the lines so far, as a
 perfect step reward model would.

@@ -88,11 +88,19 @@ def ask_server(port: int, rng: random.Random) -> str:
         text = response.read().decode()
     if response.status == 400 and action == "nonsense":
         return "refused"
-    if response.status == 200 and '{"error":' not in text:
+    error = error_in(text)
+    if response.status == 200 and not error:
         return "answered"
-    if "The model failed." in text:  # The log has the cause, and must show an injected one.
+    if "The model failed." in error:  # The log has the cause, and must show an injected one.
         return "failed"
     raise RuntimeError(f"Unexpected reply {response.status}: {text[-300:]}")
+
+
+def error_in(reply: str) -> str:
+    """The message of a whole or streamed reply's error. An answer's JSON may have that key too."""
+    parts = [part.removeprefix("data: ") for part in reply.split("\n\n")]
+    bodies = [json.loads(part) for part in parts if part.startswith("{")]
+    return "".join(body["error"]["message"] for body in bodies if "error" in body)
 
 
 def call_library(worker: LocalWorker, rng: random.Random) -> str:

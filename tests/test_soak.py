@@ -15,3 +15,12 @@ def test_growth_is_noticed_and_warming_up_is_not():
     flat = dict.fromkeys(soak.SLACK, 100)
     assert soak.grown([flat | {"memory_mb": 50}, flat, flat, flat]) == []
     assert soak.grown([flat | {"files": count} for count in range(8)]) == ["files"]
+
+
+def test_an_answer_that_holds_the_key_error_is_no_failure():
+    answer = '{"scaffold":{"answer":{"error":{"message":"a model wrote this"}}}}'
+    failure = '{"error":{"message":"The model failed."}}'
+    assert soak.error_in(answer) == ""
+    assert soak.error_in(f"data: {answer}\n\ndata: [DONE]\n\n") == ""
+    assert soak.error_in(failure) == "The model failed."
+    assert soak.error_in(f"data: {answer}\n\ndata: {failure}\n\n") == "The model failed."

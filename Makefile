@@ -15,11 +15,12 @@ demo: .venv/.installed
 test: lint
 	$(BIN)/pytest $(PARALLEL)
 
-# For the edit loop: the scheduler, the methods and the files, without the slow tests.
+# For the edit loop: the scheduler, the methods and the files, without the slowest of their tests.
+SLOW := controllers/test_on_models.py controllers/answers/test_answers.py core/base/test_child.py \
+    core/identity/test_identity.py runs/output/test_nothing_is_lost.py runs/view trtllm/test_tasks.py
 test-quick: .venv/.installed-dev
 	$(BIN)/pytest $(PARALLEL) --quiet tests/core tests/controllers tests/runs tests/testing tests/trtllm \
-	    tests/engine/scheduling tests/manual/test_public_api.py \
-	    --ignore tests/controllers/test_on_models.py --ignore tests/runs/view
+	    tests/engine/scheduling tests/manual/test_public_api.py $(addprefix --ignore tests/,$(SLOW))
 
 lint: .venv/.installed-dev
 	$(BIN)/ruff check .

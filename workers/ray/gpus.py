@@ -49,7 +49,9 @@ def on_node(node: str) -> dict[str, Any]:
 
 def _ask(counts: dict[str, int], *, reserving: bool) -> dict[str, list[str]]:
     """The ids of so many GPUs on each node. Ray says which are free only by lending them."""
-    task = ray.remote(_gpu_ids)
+    # Ray 2.50 would blank CUDA_VISIBLE_DEVICES for a task that reserves no GPU.
+    unblanked = {"env_vars": {"RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "0"}}
+    task = ray.remote(runtime_env={} if reserving else unblanked)(_gpu_ids)
     asked = {
         task.options(num_cpus=0, num_gpus=count * reserving, **on_node(node)).remote(count): node
         for node, count in counts.items()

@@ -78,10 +78,13 @@ def test_a_fault_in_part_of_the_batch(architecture, dtype, fault):
 
 
 def test_rounding_that_sends_a_token_to_other_experts():
-    model = tiny_model("gpt_oss").bfloat16()
-    for layer in model.model.layers:  # The experts are nearly tied.
-        router = layer.mlp.router.weight
-        router.copy_(router[0] * (1 + 0.1 * torch.randn_like(router)))
-    check = Check(model, 512)
-    assert check.errors(batcher(model), 0).max() > 0.15
-    check.run(batcher(model))
+    for seed in range(40):  # Which weights tip a choice depends on torch and the processor.
+        model = tiny_model("gpt_oss", seed).bfloat16()
+        for layer in model.model.layers:  # The experts are nearly tied.
+            router = layer.mlp.router.weight
+            router.copy_(router[0] * (1 + 0.1 * torch.randn_like(router)))
+        check = Check(model, 512)
+        check.run(batcher(model))
+        if check.errors(batcher(model), 0).max() > 0.15:
+            return
+    pytest.fail("No seed sent a token to other experts.")
